@@ -107,7 +107,8 @@ def read_truth(engine: Any) -> Truth:
     """Every rank calls this. Each master must round to the weight the model really uses."""
     assert engine.global_steps > 0 and engine.skipped_steps == 0
     truth, first_names = Truth(), {}
-    for name, tensor in engine.module.state_dict(keep_vars=True).items():
+    # Not the module's own method: TRL's value head wrapper renames and drops entries in it.
+    for name, tensor in nn.Module.state_dict(engine.module, keep_vars=True).items():
         if first_names.setdefault(id(tensor), name) != name:
             truth.tied[name] = first_names[id(tensor)]
         if not isinstance(tensor, nn.Parameter):
