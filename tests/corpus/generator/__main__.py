@@ -28,7 +28,14 @@ def unmet_need(case: Case) -> str | None:
         return f"DeepSpeed {case.release}"
     if not transformers.__version__.startswith(f"{case.transformers}."):
         return f"transformers {case.transformers}"
-    return next((name for name in case.needs if not importlib.util.find_spec(name)), None)
+    for name in case.needs:
+        if not importlib.util.find_spec(name):
+            return name
+    if "trl" in case.needs and not hasattr(
+        importlib.import_module("trl"), "AutoModelForCausalLMWithValueHead"
+    ):
+        return "a release of trl that has the value head"
+    return None
 
 
 def make(case: Case, folder: Path, judge_only: bool) -> None:

@@ -19,7 +19,7 @@ from .truth import read_truth
 
 
 def run_value_head(case: Case) -> None:
-    """TRL's own wrapper, which its releases have up to 0.24 at least."""
+    """TRL's own wrapper, which 0.24 has and 1.20 lacks."""
     module = importlib.import_module("trl").AutoModelForCausalLMWithValueHead(trainable_model(case))
     module.is_peft_model = bool(case.adapters)  # as its from_pretrained does
     engine = start_engine(case, module)
