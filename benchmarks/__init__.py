@@ -1,0 +1,1 @@
+"""Races between zero2hf and the tools it replaces. Run `python -m benchmarks --help`."""
