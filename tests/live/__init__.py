@@ -1,0 +1,1 @@
+"""Tests on checkpoints that the real training libraries write while the tests run."""
