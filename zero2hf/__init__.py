@@ -1,0 +1,25 @@
+"""Turn DeepSpeed ZeRO checkpoints into Hugging Face models and PEFT adapters.
+
+The names here and in `zero2hf.compat` are the public interface. Every other module may change.
+"""
+
+from zero2hf._version import __version__
+from zero2hf.api.convert import Conversion, convert
+from zero2hf.api.load_model import load_model
+from zero2hf.api.weights import iter_weights, open_checkpoint
+from zero2hf.errors import BusyError, CheckpointError, Error, ModelError, OutputError, UsageError
+
+__all__ = [
+    "BusyError",
+    "CheckpointError",
+    "Conversion",
+    "Error",
+    "ModelError",
+    "OutputError",
+    "UsageError",
+    "__version__",
+    "convert",
+    "iter_weights",
+    "load_model",
+    "open_checkpoint",
+]

@@ -1,0 +1,5 @@
+import sys
+
+from zero2hf.cli import main
+
+sys.exit(main())

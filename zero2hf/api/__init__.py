@@ -1,0 +1,1 @@
+"""The functions that `zero2hf` exports, one file each."""

@@ -1,0 +1,31 @@
+"""The steps that every entry point shares: from a path to a checked checkpoint, and on to an assembly."""
+
+from __future__ import annotations
+
+import os
+
+from zero2hf.checkpoints.checkpoint import Checkpoint
+from zero2hf.checkpoints.deepspeed.copies import check_copies
+from zero2hf.checkpoints.deepspeed.reader import DeepSpeedReader
+from zero2hf.checkpoints.locate import locate_also
+from zero2hf.checkpoints.trainers import Location
+from zero2hf.models.assemble import Assembler
+from zero2hf.models.hints import read_hints
+from zero2hf.notes import Notes
+from zero2hf.options import Options
+
+PathLike = str | os.PathLike[str]
+
+
+def open_reader(location: Location, options: Options, notes: Notes) -> tuple[DeepSpeedReader, Assembler]:
+    also = [locate_also(path, location) for path in options.also]
+    reader = DeepSpeedReader(location, also, options.num_proc, notes)
+    return reader, Assembler(location, read_hints(location, reader.first.root), options, notes)
+
+
+def read_checkpoint(location: Location, options: Options, notes: Notes) -> tuple[Checkpoint, Assembler]:
+    reader, assembler = open_reader(location, options, notes)
+    checkpoint = reader.read(use_masters=options.weights != "module", shape_of=assembler.shape_of)
+    if options.weights is None and not options.dry_run:  # naming --weights says which side to trust
+        check_copies(checkpoint.probes, options.num_proc, notes)
+    return checkpoint, assembler

@@ -1,0 +1,160 @@
+"""All the files of one tag, read and checked to be one save."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from pathlib import Path
+
+from zero2hf.checkpoints.deepspeed.rank_files import Kind, RankFiles, Slot, slot_of
+from zero2hf.checkpoints.deepspeed.states import ModelState, OptimizerState
+from zero2hf.containers.files import blaming
+from zero2hf.containers.records import as_mapping, scalar
+from zero2hf.containers.torch_file import PickleCache, TorchFile, read_torch_file
+from zero2hf.engine.pool import map_in_order
+from zero2hf.errors import CheckpointError
+from zero2hf.text import some
+
+_MIXED = "They are not from the same save: restore the right file, or use another step."
+
+
+def require_agreement(what: str, values: Iterable[tuple[Path, Hashable]], show: bool = True) -> None:
+    """Name the files that differ from the majority. `None` abstains."""
+    known = [(path, value) for path, value in values if value is not None and value == value]  # NaN too
+    if len(tally := Counter(value for _, value in known)) > 1:
+        usual = tally.most_common(1)[0][0]
+        witness = next(path for path, value in known if value == usual)
+        odd = [(path, value) for path, value in known if value != usual]
+        detail = f" ({odd[0][1]} against {usual})" if show else ""
+        raise CheckpointError(
+            f"{some(path for path, _ in odd)} and {witness.name} disagree on {what}{detail}. {_MIXED}"
+        )
+
+
+def misnamed(slot: Slot, file: TorchFile) -> CheckpointError | None:
+    saved = slot_of(file.saved_as or "")
+    if saved is None or saved == slot:
+        return None
+    return CheckpointError(
+        f"{file.path} was saved as {file.saved_as}.pt, so files were swapped or renamed. Give each its own name back."
+    )
+
+
+def _step(file: TorchFile) -> Hashable:
+    with blaming(file.path):
+        return scalar(as_mapping(file.root).get("global_steps"))
+
+
+class Save:
+    def __init__(self, listing: RankFiles, threads: int) -> None:
+        self.listing = listing
+        cache = PickleCache()
+        paths = [path for copies in listing.paths.values() for path in copies]
+        read = dict(
+            zip(paths, map_in_order(lambda path: read_torch_file(path, cache), paths, threads), strict=True)
+        )
+        self.files = {slot: read[copies[0]] for slot, copies in listing.paths.items()}
+        for slot, copies in listing.paths.items():
+            for path in copies:
+                if fault := misnamed(slot, read[path]):
+                    raise fault
+            if len(copies) > 1 and slot.kind is not Kind.MODEL:  # each node writes its own model file
+                contents = (
+                    (path, tuple((s.nbytes, s.crc) for s in read[path].storages.values())) for path in copies
+                )
+                require_agreement("their content", contents, show=False)
+
+        slots = listing.slots(Kind.OPTIMIZER)
+        states = map_in_order(lambda slot: OptimizerState(self.files[slot]), slots, threads)
+        self._optimizers = dict(zip(slots, states, strict=True))
+        self._require_one_optimizer(states)
+        self.model_kind = Kind.RANK_MODEL if listing.slots(Kind.RANK_MODEL) else Kind.MODEL
+        models = [path for slot in listing.slots(self.model_kind) for path in listing.paths[slot]]
+        require_agreement("the step", ((path, _step(read[path])) for path in models))
+        self._require_one_stage(states)
+        self._models: dict[int, ModelState] = {}
+
+    @staticmethod
+    def _require_one_optimizer(states: Sequence[OptimizerState]) -> None:
+        facts: dict[str, Callable[[OptimizerState], Hashable]] = {
+            "the ZeRO stage": lambda state: state.stage or 0,
+            "the number of ranks": lambda state: max(state.partition_counts),
+            "the optimizer's step": lambda state: state.updates,
+            "the DeepSpeed release": lambda state: state.release,
+        }
+        for what, fact in facts.items():
+            require_agreement(what, ((state.file.path, fact(state)) for state in states))
+
+    def _require_one_stage(self, states: Sequence[OptimizerState]) -> None:
+        expected = self.model_kind
+        if states:
+            expected = Kind.RANK_MODEL if states[0].stage == 3 else Kind.MODEL
+        other = Kind.MODEL if expected is Kind.RANK_MODEL else Kind.RANK_MODEL
+        if foreign := [self.files[slot].path for slot in self.listing.slots(other)]:
+            raise CheckpointError(
+                f"{some(foreign)} is from another ZeRO stage than the files beside it. {_MIXED}"
+            )
+        self.model_kind = expected
+
+    @property
+    def has_optimizers(self) -> bool:
+        return bool(self._optimizers)
+
+    @property
+    def optimizer_stage(self) -> int | None:
+        return next((state.stage for state in self._optimizers.values()), None)
+
+    def count_parts(self) -> int:
+        """How many tensor or pipeline ranks there are."""
+        claimed = self.model(0).parts
+        for slot, file in self.files.items():
+            if slot.part >= claimed:
+                raise CheckpointError(
+                    f"{file.path} is beyond the {claimed} model-parallel ranks of its save. {_MIXED}"
+                )
+        return claimed
+
+    def model(self, part: int) -> ModelState:
+        if part not in self._models:
+            slot = Slot(self.model_kind, part)
+            if slot not in self.files:
+                self.listing.require(
+                    self.model_kind, part, self.count_ranks(part) if slot.kind is Kind.RANK_MODEL else 1
+                )
+            self._models[part] = ModelState(self.files[slot])
+        return self._models[part]
+
+    def count_ranks(self, part: int) -> int:
+        if self._optimizers:
+            return max(next(iter(self._optimizers.values())).partition_counts)
+        if Slot(self.model_kind, part) in self.files:
+            return self.model(part).replicas
+        return 1 + max((slot.rank for slot in self.files), default=0)
+
+    def optimizers(self, part: int) -> list[OptimizerState]:
+        slots = self.listing.require(Kind.OPTIMIZER, part, self.count_ranks(part))
+        states = [self._optimizers[slot] for slot in slots]
+        require_agreement("the parameter groups", ((s.file.path, s.partition_counts) for s in states))
+        require_agreement("the learning rate", ((s.file.path, s.learning_rate) for s in states))
+        require_agreement(
+            "the DeepSpeed release",
+            ((state.file.path, state.release) for state in (self.model(part), states[0])),
+        )
+        return states
+
+    def rank_models(self, part: int) -> list[ModelState]:
+        """Stage 3's model files. Ranks with equal pickles are interpreted once."""
+        files = [
+            self.files[slot] for slot in self.listing.require(Kind.RANK_MODEL, part, self.count_ranks(part))
+        ]
+        distinct: dict[int, ModelState] = {}
+        for file in files:
+            if id(file.root) not in distinct:
+                distinct[id(file.root)] = ModelState(file)
+        outlines = {key: hash(repr((state.groups, state.frozen_shapes))) for key, state in distinct.items()}
+        require_agreement(
+            "the names and shapes of the parameters",
+            ((f.path, outlines[id(f.root)]) for f in files),
+            show=False,
+        )
+        return [distinct[id(file.root)].in_file(file) for file in files]

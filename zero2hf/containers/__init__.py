@@ -1,0 +1,1 @@
+"""Byte formats, read and written. Nothing here knows of ranks or models."""

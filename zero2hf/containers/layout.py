@@ -1,0 +1,30 @@
+"""A file to be written, with the place of every byte settled in advance."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from zero2hf.tensors import LazyTensor
+
+Piece = tuple[int, bytes]  # an offset in the file, and what goes there
+
+
+class Placement(NamedTuple):
+    name: str
+    tensor: LazyTensor
+    offset: int
+
+
+@dataclass(frozen=True)
+class FileLayout:
+    size: int
+    pieces: Sequence[Piece] = ()
+    placements: Sequence[Placement] = ()
+    # The pieces that depend on the CRC-32 of each placement, and so are written last.
+    closing: Callable[[Sequence[int]], Sequence[Piece]] | None = None
+
+    @staticmethod
+    def of_bytes(data: bytes) -> FileLayout:
+        return FileLayout(len(data), [(0, data)])

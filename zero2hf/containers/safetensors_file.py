@@ -1,0 +1,60 @@
+"""Reads and lays out safetensors headers. The library maps whole files and hides where tensors lie."""
+
+from __future__ import annotations
+
+import json
+import math
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+
+from zero2hf import limits
+from zero2hf.containers.files import LimitExceeded, opened, read_at
+from zero2hf.containers.layout import FileLayout, Placement
+from zero2hf.containers.records import as_int
+from zero2hf.containers.torch_records import as_shape
+from zero2hf.tensors import LazyTensor, Storage, Stored, dtypes
+
+
+def read_safetensors(path: Path) -> dict[str, Stored]:
+    with opened(path) as (file, stream):
+        (header_bytes,) = struct.unpack("<Q", read_at(stream, 0, 8))
+        if header_bytes > limits.HEADER_BYTES:
+            raise LimitExceeded("the size of its header", limits.HEADER_BYTES)
+        header = json.loads(read_at(stream, 8, header_bytes))
+        header.pop("__metadata__", None)
+        if len(header) > limits.ENTRIES:
+            raise LimitExceeded("its number of tensors", limits.ENTRIES)
+        tensors, end = {}, 8 + header_bytes
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            if entry["dtype"] not in dtypes.BY_CODE:
+                raise ValueError(f"the dtype of {name} is not supported")
+            dtype, shape = dtypes.BY_CODE[entry["dtype"]], as_shape(entry["shape"])
+            start, stop = (8 + header_bytes + as_int(offset) for offset in entry["data_offsets"])
+            if start != end or stop - start != math.prod(shape) * dtype.itemsize:
+                raise ValueError(f"the offsets of {name} do not fit its shape and its neighbours")
+            tensors[name] = Stored(Storage(file, name, start, stop - start), dtype, shape)
+            end = stop
+        if end != file.size:
+            raise ValueError(f"it has {file.size:,} bytes where its header promises {end:,}")
+        return tensors
+
+
+def safetensors_layout(tensors: Mapping[str, LazyTensor]) -> FileLayout:
+    """Byte for byte what `safetensors.torch.save_file` writes for transformers."""
+    rank = {dtype: index for index, dtype in enumerate(dtypes.ALL)}
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    starts, end = {}, 0
+    for name in sorted(tensors, key=lambda name: (rank[tensors[name].dtype], name)):
+        tensor = tensors[name]
+        starts[name], end = end, end + tensor.nbytes
+        header[name] = {
+            "dtype": tensor.dtype.code,
+            "shape": tensor.shape,
+            "data_offsets": [starts[name], end],
+        }
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode("utf-8", "backslashreplace")
+    text += b" " * (-len(text) % 8)
+    head = struct.pack("<Q", len(text)) + text
+    placements = [Placement(name, tensors[name], len(head) + start) for name, start in starts.items()]
+    return FileLayout(len(head) + end, [(0, head)], placements)

@@ -1,0 +1,1 @@
+"""Moves bytes: reading, checking, writing and publishing. Nothing here knows of formats."""

@@ -1,0 +1,63 @@
+"""Cuts tensors into blocks, and groups the blocks into tasks in the order of their sources."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from zero2hf.engine.pool import run_all
+from zero2hf.engine.reader import Reader
+from zero2hf.tensors import LazyTensor, Stored, lazy
+
+_BLOCKS_IN_A_TASK = 4096
+
+
+class Block(NamedTuple):
+    number: int  # of its tensor
+    start: int
+    stop: int
+
+
+def _source_position(tensor: LazyTensor) -> tuple[str, int]:
+    read = next(tensor.reads(0, 1), None)
+    return (str(read.storages[0].file.path), read.storages[0].offset + read.offset) if read else ("", 0)
+
+
+def _block_length(tensor: LazyTensor) -> int:
+    """Whole rows where they fit, so that arithmetic on rows is not repeated at the seams."""
+    if isinstance(tensor, Stored) and tensor.dtype.itemsize == 1:
+        return 4 * lazy.BLOCK_ELEMENTS
+    row = math.prod(tensor.shape[1:])
+    return lazy.BLOCK_ELEMENTS // row * row or lazy.BLOCK_ELEMENTS
+
+
+def _tasks(tensors: Sequence[LazyTensor]) -> Iterator[list[Block]]:
+    filled = [number for number, tensor in enumerate(tensors) if tensor.numel]
+    task: list[Block] = []
+    elements = 0
+    for number in sorted(filled, key=lambda number: _source_position(tensors[number])):
+        numel, length = tensors[number].numel, _block_length(tensors[number])
+        for start in range(0, numel, length):
+            stop = min(start + length, numel)
+            if task and (elements + stop - start > lazy.BLOCK_ELEMENTS or len(task) == _BLOCKS_IN_A_TASK):
+                yield task
+                task, elements = [], 0
+            task.append(Block(number, start, stop))
+            elements += stop - start
+    if task:
+        yield task
+
+
+def for_each_block(tensors: Sequence[LazyTensor], reader: Reader, work: Callable[[Block], None]) -> None:
+    """Call `work` on the reader's threads. The blocks do not depend on how many there are."""
+
+    def run(task: list[Block]) -> None:
+        mergeable = task if len(task) > 1 else []
+        reader.prefetch(
+            read for number, start, stop in mergeable for read in tensors[number].reads(start, stop)
+        )
+        for block in task:
+            work(block)
+
+    run_all(run, _tasks(tensors), reader.threads)

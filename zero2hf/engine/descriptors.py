@@ -1,0 +1,82 @@
+"""A bounded pool of open files, so that thousands of ranks fit under `ulimit -n`."""
+
+from __future__ import annotations
+
+import os
+import resource
+import threading
+from collections import Counter
+
+from zero2hf.containers.files import damaged, unreadable
+from zero2hf.errors import CheckpointError
+from zero2hf.tensors import SourceFile
+
+
+def require_unchanged(file: SourceFile, descriptor: int | None = None) -> None:
+    try:
+        status = os.stat(file.path if descriptor is None else descriptor)
+    except OSError as error:
+        raise unreadable(file.path, error) from error
+    if (status.st_size, status.st_mtime_ns, status.st_ino) != (file.size, file.modified_ns, file.inode):
+        raise CheckpointError(
+            f"{file.path} changed while it was being read. Wait until nothing writes to it, then run again."
+        )
+
+
+class Descriptors:
+    def __init__(self) -> None:
+        soft_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._capacity = 2048 if soft_limit == resource.RLIM_INFINITY else min(2048, soft_limit // 4)
+        self._open: dict[SourceFile, int] = {}
+        self._users: Counter[SourceFile] = Counter()
+        self._lock = threading.Lock()
+        self.seen: set[SourceFile] = set()
+
+    def read_into(self, file: SourceFile, offset: int, buffer: memoryview) -> None:
+        """`pread`, not `mmap`: a truncated file or a network fault is then an error and not SIGBUS."""
+        try:
+            descriptor = self._acquire(file)
+            try:
+                done = 0
+                while done < len(buffer):
+                    if not (count := os.preadv(descriptor, [buffer[done:]], offset + done)):
+                        require_unchanged(file)
+                        raise damaged(file.path, "it ends early")
+                    done += count
+            finally:
+                with self._lock:
+                    self._users[file] -= 1
+        except OSError as error:
+            raise unreadable(file.path, error) from error
+
+    def _acquire(self, file: SourceFile) -> int:
+        with self._lock:
+            if file in self._open:
+                self._users[file] += 1
+                return self._open[file]
+        descriptor = os.open(file.path, os.O_RDONLY)  # outside the lock: it may wait for a server
+        surplus = [descriptor]
+        try:
+            require_unchanged(file, descriptor)
+            with self._lock:
+                if file not in self._open:
+                    surplus = self._evict()
+                    self._open[file] = descriptor
+                    self.seen.add(file)
+                self._users[file] += 1
+                return self._open[file]
+        finally:
+            for unused in surplus:
+                os.close(unused)
+
+    def _evict(self) -> list[int]:
+        """Give up the newest idle file. Ranks are visited in a cycle, where dropping the oldest always misses."""
+        if len(self._open) < self._capacity:
+            return []
+        idle = next((file for file in reversed(self._open) if not self._users[file]), None)
+        return [] if idle is None else [self._open.pop(idle)]
+
+    def close(self) -> None:
+        with self._lock:
+            while self._open:
+                os.close(self._open.popitem()[1])

@@ -1,0 +1,163 @@
+"""Performs the reads that lazy tensors describe, and answers for what they bring."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from zero2hf.containers.files import damaged
+from zero2hf.engine.checksums import RunningCrc
+from zero2hf.engine.descriptors import Descriptors, require_unchanged
+from zero2hf.engine.pool import default_threads, run_all
+from zero2hf.errors import CheckpointError
+from zero2hf.tensors import BLOCK_ELEMENTS, LazyTensor, Read, Storage
+
+if TYPE_CHECKING:
+    import torch
+
+BLOCK_BYTES = 4 * BLOCK_ELEMENTS
+_WHOLE_TENSORS_BYTES = 64 * 2**20
+_WHOLE_TENSORS_MOST = 64
+_WHOLE_TENSORS_KEPT = 8  # however large: one block of a merge needs several at once
+
+
+class _Buffers(threading.local):
+    def __init__(self) -> None:
+        self.by_use: dict[str, memoryview] = {}
+        self.prefetched: dict[Read, tuple[memoryview, int, int]] = {}  # data, row length, start in a row
+
+
+class Reader:
+    """One pass over source files. Nothing that was read is vouched for until `check` returns."""
+
+    def __init__(self, threads: int | None = None, checksums: bool = True) -> None:
+        self.threads = threads or default_threads()
+        self._checksums = checksums
+        self._descriptors = Descriptors()
+        self._crcs: dict[Storage, RunningCrc] = {}
+        self._sound: set[Storage] = set()
+        self._local = _Buffers()
+        self._whole: OrderedDict[LazyTensor, torch.Tensor] = OrderedDict()
+        self._whole_lock = threading.RLock()
+
+    def __enter__(self) -> Reader:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Let go of files and memory. The reader stays usable, and remembers what it has checked."""
+        self._descriptors.close()
+        self._whole.clear()
+        self._local = _Buffers()
+
+    def buffer(self, use: str, nbytes: int) -> memoryview:
+        """This thread's memory for one purpose, reused because fresh pages cost more than a read."""
+        buffers = self._local.by_use
+        if use not in buffers or len(buffers[use]) < nbytes:
+            buffers[use] = memoryview(bytearray(nbytes))
+        return buffers[use][:nbytes]
+
+    def read(self, read: Read) -> memoryview:
+        count, nbytes = len(read.storages), read.nbytes
+        out = self.buffer("read", count * nbytes)
+        if self._local.prefetched and (ahead := self._local.prefetched.get(read)):
+            import numpy
+
+            data, row_length, start = ahead
+            rows = numpy.frombuffer(data, numpy.uint8).reshape(count, row_length)
+            numpy.frombuffer(out, numpy.uint8).reshape(count, nbytes)[:] = rows[:, start : start + nbytes]
+        else:
+            self._perform(read, out)
+        return out
+
+    def _perform(self, read: Read, out: memoryview) -> None:
+        for index, storage in enumerate(read.storages):
+            if read.offset + read.nbytes > storage.nbytes:
+                raise damaged(storage.file.path, f"{storage.name} is shorter than the other ranks'")
+            part = out[index * read.nbytes : (index + 1) * read.nbytes]
+            self._descriptors.read_into(storage.file, storage.offset + read.offset, part)
+            if self._checksums and storage.crc is not None and storage not in self._sound:
+                (self._crcs.get(storage) or self._crcs.setdefault(storage, RunningCrc())).add(
+                    read.offset, part
+                )
+
+    def prefetch(self, reads: Iterable[Read]) -> None:
+        """Do those of this thread's next reads that touch each other as one, and forget earlier ones.
+
+        On many ranks a small tensor is a few bytes in each file; its neighbours make the read worth a call.
+        """
+        runs: list[list[Read]] = []
+        for read in reads:
+            last = runs[-1][-1] if runs else None
+            if last and last.offset + last.nbytes == read.offset and last.storages == read.storages:
+                runs[-1].append(read)
+            else:
+                runs.append([read])
+        self._local.prefetched = {}
+        room = (
+            self.buffer("prefetch", 2 * BLOCK_BYTES) if any(len(run) > 1 for run in runs) else memoryview(b"")
+        )
+        for run in runs:
+            merged = Read(run[0].storages, run[0].offset, sum(read.nbytes for read in run))
+            total = merged.nbytes * len(merged.storages)
+            if len(run) > 1 and total <= len(room):
+                data, room = room[:total], room[total:]
+                self._perform(merged, data)
+                self._local.prefetched |= {r: (data, merged.nbytes, r.offset - merged.offset) for r in run}
+
+    def whole(self, tensor: LazyTensor) -> torch.Tensor:
+        with self._whole_lock:
+            if tensor not in self._whole:
+                value = tensor.load(0, tensor.numel, self).view(tensor.shape)
+                while len(self._whole) > _WHOLE_TENSORS_MOST or (
+                    len(self._whole) > _WHOLE_TENSORS_KEPT
+                    and sum(kept.nbytes for kept in self._whole) > _WHOLE_TENSORS_BYTES
+                ):
+                    self._whole.popitem(last=False)
+                self._whole[tensor] = value
+            self._whole.move_to_end(tensor)
+            return self._whole[tensor]
+
+    def faults(
+        self, storages: Iterable[Storage] | None = None, advance: Callable[[int], None] | None = None
+    ) -> Iterator[CheckpointError]:
+        """Read what is left of `storages` (default: all that were touched), and yield all that is wrong."""
+        chosen = [s for s in (self._crcs if storages is None else storages) if s not in self._sound]
+        failed: dict[Storage, CheckpointError] = {}
+
+        def gaps() -> Iterator[Read]:
+            for storage in chosen:
+                for start, stop in self._crcs.get(storage, RunningCrc()).gaps(0, storage.nbytes):
+                    for offset in range(start, stop, BLOCK_BYTES):
+                        yield Read((storage,), offset, min(BLOCK_BYTES, stop - offset))
+
+        def fill_gap(read: Read) -> None:
+            try:
+                self._perform(read, self.buffer("read", read.nbytes))
+            except CheckpointError as error:
+                failed[read.storages[0]] = error
+            if advance:
+                advance(read.nbytes)
+
+        run_all(fill_gap, gaps(), self.threads)
+        for file in list(self._descriptors.seen):  # first, since a file being rewritten fails its CRC too
+            try:
+                require_unchanged(file)
+            except CheckpointError as error:
+                yield error
+        for storage in chosen:
+            if storage in failed:
+                yield failed[storage]
+            elif storage in self._crcs and self._crcs[storage].value(storage.nbytes) != storage.crc:
+                yield damaged(storage.file.path, f"{storage.name} does not match its CRC-32")
+            else:
+                self._crcs.pop(storage, None)
+                self._sound.add(storage)
+
+    def check(self, storages: Iterable[Storage] | None = None) -> None:
+        for fault in self.faults(storages):
+            raise fault

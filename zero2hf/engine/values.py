@@ -1,0 +1,89 @@
+"""Produces the bytes of a block, and looks in them for NaN and infinity."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from zero2hf.engine.reader import Reader
+from zero2hf.errors import CheckpointError
+from zero2hf.notes import Notes
+from zero2hf.tensors import DType, LazyTensor, Storage, Stored
+from zero2hf.tensors.lazy import Cast
+from zero2hf.text import count, some
+
+
+def block_bytes(tensor: LazyTensor, start: int, stop: int, reader: Reader) -> memoryview:
+    """Valid until this thread next uses `reader`. A plain copy needs no torch."""
+    if isinstance(tensor, Stored):
+        return reader.read(next(tensor.reads(start, stop)))
+    import torch
+
+    data = reader.buffer("block", (stop - start) * tensor.dtype.itemsize)
+    tensor.fill(start, torch.frombuffer(data, dtype=tensor.dtype.as_torch), reader)
+    return data
+
+
+def all_finite(data: memoryview, dtype: DType) -> bool:
+    """As integers, the largest signed and unsigned values are the positive and negative extremes."""
+    if dtype.infinity is None:
+        return True
+    import numpy
+
+    sign = 1 << (8 * dtype.itemsize - 1)
+    positive = int(numpy.frombuffer(data, f"<i{dtype.itemsize}").max())
+    negative = int(numpy.frombuffer(data, f"<u{dtype.itemsize}").max()) - sign
+    return max(positive, negative) < dtype.infinity
+
+
+@dataclass
+class FiniteCheck:
+    """Refuses NaN and infinity in parameters, and values that a cast makes infinite."""
+
+    buffers: Container[str] = ()  # may hold anything, as masks do
+    tolerate: bool = False
+    found: dict[str, str] = field(default_factory=dict)  # what was tolerated, by tensor
+    _suspects: set[Storage] = field(default_factory=set)
+
+    def examine(self, name: str, tensor: LazyTensor, start: int, data: memoryview, reader: Reader) -> None:
+        if name in self.found or all_finite(data, tensor.dtype):
+            return
+        stop = start + len(data) // tensor.dtype.itemsize
+        if not (fault := self._diagnose(name, tensor, start, stop, reader)):
+            return
+        self.found[name] = fault
+        if not self.tolerate:
+            reads = tensor.reads(start, stop)
+            self._suspects |= {
+                storage for read in reads for storage in read.storages if storage.crc is not None
+            }
+            raise CheckpointError(f"{fault}, or pass --allow-nonfinite to keep such values.")
+
+    @contextmanager
+    def blaming_damage(self, reader: Reader) -> Iterator[None]:
+        """A NaN that a flipped bit made is the file's fault, not training's."""
+        try:
+            yield
+        except CheckpointError:
+            if self._suspects:
+                reader.check(self._suspects)
+            raise
+
+    def _diagnose(self, name: str, tensor: LazyTensor, start: int, stop: int, reader: Reader) -> str | None:
+        source = (tensor.source if isinstance(tensor, Cast) else tensor).load(start, stop, reader)
+        if name not in self.buffers and not source.isfinite().all():
+            kind = "NaN" if source.isnan().any() else "infinity"
+            return f"{name} holds {kind}: training may have diverged. Use an earlier step"
+        rounded = source.to(tensor.dtype.as_torch)
+        # A very negative entry of a mask does its job as well when it becomes infinite.
+        overflowed = source[
+            source.isfinite() & (rounded.isposinf() if name in self.buffers else rounded.isinf())
+        ]
+        if not len(overflowed):
+            return None
+        return f"{name} holds {float(overflowed[0]):.6g}, which overflows {tensor.dtype}. Use a wider --dtype"
+
+    def report(self, notes: Notes) -> None:
+        if self.found:
+            notes.warn(f"NaN or infinity in {count(len(self.found), 'tensor')}: {some(sorted(self.found))}.")

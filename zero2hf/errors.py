@@ -1,0 +1,32 @@
+"""Every failure that zero2hf expects. A message names the file or tensor, the cause and the next step."""
+
+from __future__ import annotations
+
+from zero2hf.text import printable
+
+
+class Error(Exception):
+    """Base of all zero2hf errors."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
+
+
+class UsageError(Error):
+    """The options are invalid or contradict each other."""
+
+
+class CheckpointError(Error):
+    """An input is missing, damaged, inconsistent or of a kind that cannot be read."""
+
+
+class ModelError(Error):
+    """The tensors do not fit the model or adapter config, or there is no such config."""
+
+
+class OutputError(Error):
+    """The output cannot be written, or writing it would destroy something."""
+
+
+class BusyError(Error):
+    """Try later: the checkpoint is still being saved, or another process has the output."""

@@ -1,0 +1,1 @@
+"""Which files an output consists of, and what happens to those already there."""

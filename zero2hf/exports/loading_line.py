@@ -1,0 +1,63 @@
+"""The line of Python that loads an export."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+from zero2hf.exports.folders import Destinations, Folder
+from zero2hf.models.adapter_configs import DEFAULT
+from zero2hf.models.assembly import Assembly
+
+_AUTO_PEFT = {
+    "CAUSAL_LM": "ForCausalLM",
+    "SEQ_2_SEQ_LM": "ForSeq2SeqLM",
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+    "FEATURE_EXTRACTION": "ForFeatureExtraction",
+}
+
+
+def _quoted(path: Path) -> str:
+    return json.dumps(str(path), ensure_ascii=False)
+
+
+def _model(assembly: Assembly, folder: Path) -> str:
+    config = json.loads(assembly.files["config.json"])
+    name = str((config.get("architectures") or ["YourModel"])[0])
+    remote = [key for key, value in (config.get("auto_map") or {}).items() if str(value).endswith(f".{name}")]
+    if assembly.blueprint and assembly.blueprint.model_class.__module__.startswith("transformers."):
+        return f"transformers.{name}.from_pretrained({_quoted(folder)})"
+    if remote:
+        return f"transformers.{remote[0]}.from_pretrained({_quoted(folder)}, trust_remote_code=True)"
+    return f"{name}.from_pretrained({_quoted(folder)})"
+
+
+def _state_dict(folder: Folder) -> str:
+    shards = [name for name in folder.weights if not name.endswith(".json")]
+    load = "safetensors.torch.load_file" if shards[0].endswith(".safetensors") else "torch.load"
+    if len(shards) == 1:
+        return f"state = {load}({_quoted(folder.path / shards[0])})"
+    pattern = f"*-of-*{Path(shards[0]).suffix}"
+    return f'state = {{k: v for f in pathlib.Path({_quoted(folder.path)}).glob("{pattern}") for k, v in {load}(f).items()}}'
+
+
+def loading_line(assembly: Assembly, where: Destinations, last: Folder) -> str:
+    if where.model and "config.json" not in assembly.files:
+        return _state_dict(last)
+    if not where.adapter:
+        assert where.model
+        return f"model = {_model(assembly, where.model)}"
+    names = [adapter.name for adapter in assembly.adapters]
+    first = assembly.adapters[names.index(DEFAULT) if DEFAULT in names else 0]
+    folder = _quoted(
+        where.adapter if first.name == DEFAULT or len(names) == 1 else where.adapter / first.name
+    )
+    if where.model:
+        return f"model = peft.PeftModel.from_pretrained({_model(assembly, where.model)}, {folder})"
+    if first.config.get("base_model_name_or_path") and (
+        task := _AUTO_PEFT.get(first.config.get("task_type") or "")
+    ):
+        return f"model = peft.AutoPeftModel{task}.from_pretrained({folder})"
+    return f"model = peft.PeftModel.from_pretrained(base_model, {folder})"

@@ -1,0 +1,1 @@
+"""From training names to a model and its adapters, as transformers and PEFT would save them."""

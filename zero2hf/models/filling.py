@@ -1,0 +1,165 @@
+"""Completes a model with the base's weights and its own ties, and accounts for what is left over."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from zero2hf.checkpoints.checkpoint import Role, Weights
+from zero2hf.engine.compare import same_values, share_differing
+from zero2hf.errors import ModelError
+from zero2hf.models import config_edits, internals
+from zero2hf.models.blueprint import Blueprint
+from zero2hf.models.fitting import Fit
+from zero2hf.models.prefix import layer_pattern
+from zero2hf.models.sources import Base
+from zero2hf.notes import Notes
+from zero2hf.tensors import LazyTensor
+from zero2hf.text import count, some
+
+Named = dict[str, LazyTensor]
+_RIGHT_BASE = "Give --base the model that training started from."
+
+
+def load_base(blueprint: Blueprint, base: Base) -> Named:
+    """The base's tensors under the model's names, with its redundant copies of tied weights tied again."""
+    patterns = set(map(layer_pattern, blueprint.shapes))
+    for name in base.tensors:
+        beyond = blueprint.conversions.target(name) is None and not internals.ignored_on_load(
+            blueprint.model, name
+        )
+        if beyond and layer_pattern(blueprint.conversions.renamed(name)) in patterns:
+            raise ModelError(
+                f"{base.folder} holds {name}, so it is deeper than the trained model. {_RIGHT_BASE}"
+            )
+    tensors = blueprint.load(base.tensors)
+    for tie in blueprint.ties:
+        distinct: list[LazyTensor] = []
+        for name in filter(tensors.__contains__, tie):
+            tensors[name] = next((t for t in distinct if same_values(t, tensors[name])), tensors[name])
+            distinct.append(tensors[name])
+    return tensors
+
+
+def require_same_base(frozen: Named, base_tensors: Named, base: Base) -> None:
+    """Frozen weights that both hold are a witness of whether this is the base that training used."""
+    both = [
+        name
+        for name, tensor in frozen.items()
+        if name in base_tensors and base_tensors[name].shape == tensor.shape
+    ]
+    matrices = [name for name in both if len(frozen[name].shape) > 1][:4]
+    if matrices and all(share_differing(frozen[name], base_tensors[name]) > 0.5 for name in matrices):
+        raise ModelError(
+            f"{matrices[0]} was frozen in training, yet differs from its namesake in {base.folder}. {_RIGHT_BASE}"
+        )
+
+
+def fill(fit: Fit, own: Named, base_tensors: Named, stand_ins: Named, base: Base | None) -> Named:
+    """`stand_ins` are an adapter's trained copies, for modules that the base lacks or has at another size."""
+    blueprint = fit.blueprint
+    tensors = dict(own)
+    for tie in blueprint.ties:
+        for name in tie:
+            # A trained twin counts unless the base shows that the two were different all along.
+            twins = (
+                t for t in tie if t in own and base_tensors.get(name, None) in (None, base_tensors.get(t))
+            )
+            if name not in tensors and (twin := next(twins, None)):
+                tensors[name] = own[twin]
+    for name in blueprint.shapes.keys() - tensors.keys():
+        if name in base_tensors and base_tensors[name].shape == blueprint.shapes[name]:
+            tensors[name] = base_tensors[name]
+    for name, weight in fit.parts.base.items():
+        alias, first = fit.model_name(name), fit.model_name(weight.tied_to) if weight.tied_to else None
+        if alias and alias not in own and first in tensors:
+            tensors[alias] = tensors[first]
+    tensors = stand_ins | tensors
+    for tie in blueprint.ties:
+        if twin := next(filter(tensors.__contains__, tie), None):
+            tensors = dict.fromkeys(tie, tensors[twin]) | tensors
+
+    missing = [name for name in blueprint.required if name not in tensors]
+    if base and (misfit := next(filter(base_tensors.__contains__, missing), None)):
+        raise ModelError(
+            f"{misfit} has the shape {base_tensors[misfit].shape} in {base.folder}, but the trained model needs "
+            f"{blueprint.shapes[misfit]}. {_RIGHT_BASE}"
+        )
+    if missing:
+        where = f"neither the checkpoint nor {base.folder} holds" if base else "the checkpoint lacks"
+        advice = (
+            _RIGHT_BASE
+            if base
+            else "If they were frozen and left out, pass --base; otherwise check --config."
+        )
+        if fit.strays or fit.parts.outside:
+            advice += (
+                f" It has no place for {some([*fit.strays, *fit.parts.outside])}: see --prefix, and "
+                "--no-model-check if the model only shares its name with this class."
+            )
+        raise ModelError(
+            f"{blueprint.name}, as {blueprint.origin} describes it, needs {count(len(missing), 'tensor')} that "
+            f"{where}: {some(missing)}. {advice}"
+        )
+    for name in blueprint.required:
+        if blueprint.holds_floats(name) and not tensors[name].dtype.castable:
+            raise ModelError(
+                f"{name} is quantised ({tensors[name].dtype}). Give --base the unquantised model, or use --raw."
+            )
+    return tensors
+
+
+def follow_ties(blueprint: Blueprint, tensors: Named, notes: Notes) -> Blueprint:
+    """Untie the config where it ties tensors that differ, or loading would overwrite one with the other."""
+
+    def broken(model: Blueprint) -> list[list[str]]:
+        return [tie for tie in model.ties if len({tensors[name] for name in tie if name in tensors}) > 1]
+
+    if not (ties := broken(blueprint)):
+        return blueprint
+    untied = blueprint.with_document(config_edits.untied(blueprint.document))
+    if (
+        not broken(untied)
+        and not blueprint.tie_changes_forward
+        and untied.shapes.keys() == blueprint.shapes.keys()
+    ):
+        notes.remark(f"{' and '.join(ties[0])} differ, so the config no longer ties them.")
+        return untied
+    if internals.CONVERTS_ON_LOAD:  # this release leaves untied what it finds to differ
+        return blueprint
+    raise ModelError(
+        f"{' and '.join(ties[0])} differ, but {blueprint.name} always ties them in this release of transformers. "
+        "Convert with transformers 5, or without --merge-lora."
+    )
+
+
+def _is_attached(name: str, blueprint: Blueprint) -> bool:
+    """Whether a stray belongs to a module that was added beside the model's own, not inside one."""
+    inner = name.removeprefix(f"{blueprint.model.base_model_prefix}.")
+    owner = blueprint.model if inner == name else blueprint.model.base_model
+    return not hasattr(owner, inner.partition(".")[0])
+
+
+def sort_strays(fit: Fit, is_named: Callable[[str], bool], notes: Notes) -> Weights:
+    """The strays to keep beside the model. One inside its layers means that the config is wrong."""
+    blueprint, prefix = fit.blueprint, fit.parts.prefix
+    kept: Weights = {}
+    recomputed = []
+    for name in fit.strays:
+        weight = fit.parts.base[name]
+        if weight.tied_to and fit.model_name(weight.tied_to) and _is_attached(name, blueprint):
+            continue
+        if weight.role is Role.BUFFER and (
+            name in blueprint.buffers or internals.ignored_on_load(blueprint.model, name)
+        ):
+            recomputed.append(name)
+        elif weight.role is Role.BUFFER or _is_attached(name, blueprint) or is_named(prefix + name):
+            kept[prefix + fit.parts.wrapped.get(name, name)] = weight
+        else:
+            raise ModelError(
+                f"The checkpoint holds {name}, for which {blueprint.name} has no place as {blueprint.origin} "
+                "describes it. Pass --config with the config that training used, --no-model-check, or --extra "
+                "if it is rightly no part of the model."
+            )
+    if recomputed:
+        notes.remark(f"Left out as buffers that {blueprint.name} computes itself: {some(recomputed)}.")
+    return kept

@@ -1,0 +1,39 @@
+"""Lazy tensors: they say where their bytes lie and how to put them together, and perform no I/O."""
+
+from zero2hf.tensors.computed import ColumnNorms, Computed, Constant, RowWise
+from zero2hf.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT8, DType
+from zero2hf.tensors.join import join, stack, take
+from zero2hf.tensors.lazy import BLOCK_ELEMENTS, LazyTensor, Loader, Shape, cast
+from zero2hf.tensors.storage import Read, SourceFile, Storage
+from zero2hf.tensors.stored import Stored, Striped
+from zero2hf.tensors.view import contiguous_strides, narrow, permute, reshape, strided
+
+__all__ = [
+    "BFLOAT16",
+    "BLOCK_ELEMENTS",
+    "FLOAT16",
+    "FLOAT32",
+    "UINT8",
+    "ColumnNorms",
+    "Computed",
+    "Constant",
+    "DType",
+    "LazyTensor",
+    "Loader",
+    "Read",
+    "RowWise",
+    "Shape",
+    "SourceFile",
+    "Storage",
+    "Stored",
+    "Striped",
+    "cast",
+    "contiguous_strides",
+    "join",
+    "narrow",
+    "permute",
+    "reshape",
+    "stack",
+    "strided",
+    "take",
+]

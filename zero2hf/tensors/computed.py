@@ -1,0 +1,107 @@
+"""Tensors whose values take arithmetic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from zero2hf.tensors import lazy
+from zero2hf.tensors.dtypes import FLOAT32, DType
+from zero2hf.tensors.lazy import LazyTensor, Loader
+from zero2hf.tensors.storage import Read
+
+if TYPE_CHECKING:
+    import torch
+
+
+def _all_reads(tensors: Sequence[LazyTensor]) -> Iterator[Read]:
+    for tensor in tensors:
+        if tensor.numel:
+            yield from tensor.reads(0, tensor.numel)
+
+
+class Constant(LazyTensor):
+    __slots__ = ("value",)
+
+    def __init__(self, dtype: DType, shape: Sequence[int], value: float = 0) -> None:
+        super().__init__(dtype, shape)
+        self.value = value
+
+    def reads(self, start: int, stop: int) -> Iterator[Read]:
+        return iter(())
+
+    def fill(self, start: int, out: torch.Tensor, loader: Loader) -> None:
+        out.fill_(self.value)
+
+
+class Computed(LazyTensor):
+    """`function(*inputs)`, for tensors small enough to hold whole."""
+
+    __slots__ = ("function", "inputs")
+
+    def __init__(
+        self, dtype: DType, shape: Sequence[int], function: Callable[..., torch.Tensor], *inputs: LazyTensor
+    ) -> None:
+        super().__init__(dtype, shape)
+        self.function, self.inputs = function, inputs
+
+    def reads(self, start: int, stop: int) -> Iterator[Read]:
+        return _all_reads(self.inputs)
+
+    def fill(self, start: int, out: torch.Tensor, loader: Loader) -> None:
+        result = self.function(*map(loader.whole, self.inputs)).to(self.dtype.as_torch)
+        out.copy_(result.reshape(self.numel)[start : start + len(out)])
+
+
+class RowWise(LazyTensor):
+    """`function(rows, which, *small)` applied to a large tensor in float32, some rows at a time.
+
+    `rows` is a matrix with one row for each index of axis 0 in the slice `which`, and may be changed
+    in place. The `small` inputs arrive whole.
+    """
+
+    __slots__ = ("_width", "function", "small", "source")
+
+    def __init__(self, source: LazyTensor, function: Callable[..., torch.Tensor], *small: LazyTensor) -> None:
+        super().__init__(FLOAT32, source.shape)
+        self.source, self.function, self.small = source, function, small
+        self._width = math.prod(source.shape[1:])
+
+    def _rows(self, start: int, stop: int) -> tuple[int, int]:
+        return start // self._width, -(-stop // self._width)
+
+    def reads(self, start: int, stop: int) -> Iterator[Read]:
+        first, last = self._rows(start, stop)
+        yield from self.source.reads(first * self._width, last * self._width)
+        yield from _all_reads(self.small)
+
+    def fill(self, start: int, out: torch.Tensor, loader: Loader) -> None:
+        first, last = self._rows(start, start + len(out))
+        rows = self.source.load(first * self._width, last * self._width, loader, FLOAT32.as_torch)
+        small = [loader.whole(tensor).float() for tensor in self.small]
+        result = self.function(rows.view(-1, self._width), slice(first, last), *small)
+        out.copy_(result.view(-1)[start - first * self._width :][: len(out)])
+
+
+class ColumnNorms(LazyTensor):
+    """The Euclidean norm of each column of a matrix, which takes a pass over all of it."""
+
+    __slots__ = ("source",)
+
+    def __init__(self, source: LazyTensor) -> None:
+        super().__init__(FLOAT32, source.shape[1:])
+        self.source = source
+
+    def reads(self, start: int, stop: int) -> Iterator[Read]:
+        return _all_reads([self.source])
+
+    def fill(self, start: int, out: torch.Tensor, loader: Loader) -> None:
+        import torch
+
+        squares = torch.zeros(self.numel, dtype=torch.float64, device="cpu")
+        step = max(1, lazy.BLOCK_ELEMENTS // self.numel) * self.numel
+        for first in range(0, self.source.numel, step):
+            rows = self.source.load(first, min(first + step, self.source.numel), loader, torch.float64)
+            squares += rows.view(-1, self.numel).square_().sum(0)
+        out.copy_(squares.sqrt().float()[start : start + len(out)])

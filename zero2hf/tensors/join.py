@@ -1,0 +1,90 @@
+"""Concatenation."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING, NamedTuple
+
+from zero2hf.tensors.dtypes import widest
+from zero2hf.tensors.lazy import LazyTensor, Loader
+from zero2hf.tensors.storage import Read
+from zero2hf.tensors.view import narrow, reshape
+
+if TYPE_CHECKING:
+    import torch
+
+
+class _Piece(NamedTuple):
+    part: LazyTensor
+    source: int  # its first element in the part
+    target: int  # and in the joined tensor
+    rows: int
+    width: int
+
+
+class Join(LazyTensor):
+    """Seen as a matrix whose rows are the axes before `axis`, each part owns a band of columns."""
+
+    __slots__ = ("_edges", "parts")
+
+    def __init__(self, parts: Sequence[LazyTensor], axis: int) -> None:
+        before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
+        if any(
+            len(p.shape) <= axis or (p.shape[:axis], p.shape[axis + 1 :]) != (before, after) for p in parts
+        ):
+            raise ValueError(f"cannot join the shapes {sorted({p.shape for p in parts})} on axis {axis}")
+        length = sum(part.shape[axis] for part in parts)
+        super().__init__(widest({part.dtype for part in parts}), (*before, length, *after))
+        self.parts = tuple(part for part in parts if part.numel)
+        self._edges = [0, *accumulate(math.prod(part.shape[axis:]) for part in self.parts)]
+
+    def reads(self, start: int, stop: int) -> Iterator[Read]:
+        for piece in self._pieces(start, stop):
+            yield from piece.part.reads(piece.source, piece.source + piece.rows * piece.width)
+
+    def fill(self, start: int, out: torch.Tensor, loader: Loader) -> None:
+        for part, source, target, rows, width in self._pieces(start, start + len(out)):
+            rest = out[target - start :]
+            if rows == 1:
+                part.fill(source, rest[:width], loader)
+            else:
+                band = part.load(source, source + rows * width, loader, out.dtype)
+                rest.as_strided((rows, width), (self._edges[-1], 1)).copy_(band.view(rows, width))
+
+    def _pieces(self, start: int, stop: int) -> Iterator[_Piece]:
+        edges, row_length = self._edges, self._edges[-1]
+        while start < stop:
+            row, column = divmod(start, row_length)
+            rows = (stop - start) // row_length
+            if column == 0 and rows > 1:
+                for part, left, right in zip(self.parts, edges, edges[1:], strict=False):
+                    yield _Piece(part, row * (right - left), start + left, rows, right - left)
+                start += rows * row_length
+            else:
+                index = bisect_right(edges, column) - 1
+                left, right = edges[index : index + 2]
+                width = min(right - column, stop - start)
+                yield _Piece(self.parts[index], row * (right - left) + column - left, start, 1, width)
+                start += width
+
+
+def join(parts: Sequence[LazyTensor], axis: int = 0) -> LazyTensor:
+    return parts[0] if len(parts) == 1 else Join(parts, axis)
+
+
+def stack(parts: Sequence[LazyTensor], axis: int = 0) -> LazyTensor:
+    return join([reshape(part, (*part.shape[:axis], 1, *part.shape[axis:])) for part in parts], axis)
+
+
+def take(tensor: LazyTensor, axis: int, indices: Sequence[int]) -> LazyTensor:
+    """`torch.index_select`, as a join of the runs in `indices`."""
+    runs: list[list[int]] = []
+    for index in indices:
+        if runs and sum(runs[-1]) == index:
+            runs[-1][1] += 1
+        else:
+            runs.append([index, 1])
+    return join([narrow(tensor, axis, start, length) for start, length in runs or [[0, 0]]], axis)

@@ -1,0 +1,90 @@
+"""The lazy tensor's contract, and the cast."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from zero2hf.tensors.dtypes import DType
+from zero2hf.tensors.storage import Read
+
+if TYPE_CHECKING:
+    import torch
+
+Shape = tuple[int, ...]
+
+# The unit of work: small enough to stay in cache between the read, the checks and the write.
+BLOCK_ELEMENTS = 2**20
+
+
+class Loader(Protocol):
+    """What the engine offers a tensor that is being filled."""
+
+    def read(self, read: Read) -> memoryview:
+        """The bytes, valid until the next call."""
+
+    def whole(self, tensor: LazyTensor) -> torch.Tensor:
+        """All of a small tensor that many blocks need. It is shared: do not change it."""
+
+
+class LazyTensor(ABC):
+    """An immutable tensor that is addressed by spans of its elements in row-major order.
+
+    Two names are tied exactly when they map to the same object.
+    """
+
+    __slots__ = ("dtype", "numel", "shape")
+
+    def __init__(self, dtype: DType, shape: Sequence[int]) -> None:
+        self.dtype = dtype
+        self.shape: Shape = tuple(shape)
+        self.numel = math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    @abstractmethod
+    def reads(self, start: int, stop: int) -> Iterator[Read]:
+        """The reads that filling the span [start, stop) makes. The span is not empty."""
+
+    @abstractmethod
+    def fill(self, start: int, out: torch.Tensor, loader: Loader) -> None:
+        """Put the span that begins at `start` into `out`, which is flat, contiguous and not empty.
+
+        `out` may have another dtype; each value is then rounded once.
+        """
+
+    def load(self, start: int, stop: int, loader: Loader, dtype: torch.dtype | None = None) -> torch.Tensor:
+        import torch
+
+        out = torch.empty(stop - start, dtype=dtype or self.dtype.as_torch, device="cpu")
+        if stop > start:
+            self.fill(start, out, loader)
+        return out
+
+
+class Cast(LazyTensor):
+    __slots__ = ("source",)
+
+    def __init__(self, source: LazyTensor, dtype: DType) -> None:
+        super().__init__(dtype, source.shape)
+        self.source = source
+
+    def reads(self, start: int, stop: int) -> Iterator[Read]:
+        return self.source.reads(start, stop)
+
+    def fill(self, start: int, out: torch.Tensor, loader: Loader) -> None:
+        if out.dtype == self.dtype.as_torch:
+            self.source.fill(start, out, loader)
+        else:
+            out.copy_(self.load(start, start + len(out), loader))
+
+
+def cast(tensor: LazyTensor, dtype: DType) -> LazyTensor:
+    """`tensor` as `dtype`. Integers, booleans and quantised codes stay as they are."""
+    if tensor.dtype == dtype or not (tensor.dtype.castable and dtype.castable):
+        return tensor
+    return Cast(tensor, dtype)
