@@ -38,9 +38,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--repeat", type=count, default=1, help="timings of each contender")
     parser.add_argument("--no-recipe", action="store_true", help="skip the slow load-strip-save contender")
-    parser.add_argument(
-        "--dir", type=Path, help="a folder on the disk to measure (default: the temporary one)"
-    )
+    parser.add_argument("--dir", type=Path, help="a folder on the disk to measure (default: the temporary one)")
     return parser.parse_args()
 
 
@@ -55,9 +53,7 @@ def main() -> int:
     for stage in options.stages:
         # One stage's files at a time, so that they fit in the page cache.
         with tempfile.TemporaryDirectory(prefix="zero2hf-benchmark-", dir=options.dir) as folder:
-            setup = Setup(
-                Path(folder).resolve(), llama, stage, options.ranks, options.repeat, not options.no_recipe
-            )
+            setup = Setup(Path(folder).resolve(), llama, stage, options.ranks, options.repeat, not options.no_recipe)
             for name in options.races:
                 print(f"{name}, stage {stage}", file=sys.stderr)
                 try:

@@ -78,9 +78,7 @@ def write_base(folder: Path, llama: Llama) -> None:
 
 def write_lora(step: Path, adapter: Path, base: Path, llama: Llama, stage: int, ranks: int) -> None:
     """The Trainer's step folder, without the base; and in `adapter` the same masters as PEFT saves them."""
-    config = LoraConfig(
-        r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules="all-linear", task_type="CAUSAL_LM"
-    )
+    config = LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules="all-linear", task_type="CAUSAL_LM")
     model = get_peft_model(llama.on_meta(), config)
     config.base_model_name_or_path = str(base)
     torch.manual_seed(2)

@@ -39,9 +39,7 @@ def run(contender: Contender, inputs: Path) -> None:
     os.sync()  # so that nobody pays for earlier writes
     _warm(inputs)
     command = [sys.executable, STOPWATCH, contender.output, sys.executable, *contender.arguments]
-    done = subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, cwd=contender.output.parent
-    )
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=contender.output.parent)
     if done.returncode:
         raise BenchmarkError(f"{contender.name} failed:\n{done.stderr[-3000:]}")
     figures = json.loads(done.stdout)

@@ -36,9 +36,7 @@ class Setup:
         return inputs.write_full(self.step, self.llama, self.stage, self.ranks)
 
     def title(self, race: str, source: Path) -> str:
-        return (
-            f"{race}: stage {self.stage}, {self.ranks} ranks, {measure.size_of(source) / 1e9:.2f} GB of input"
-        )
+        return f"{race}: stage {self.stage}, {self.ranks} ranks, {measure.size_of(source) / 1e9:.2f} GB of input"
 
 
 def convert(setup: Setup) -> Race:

@@ -5,7 +5,10 @@ The names here and in `zero2hf.compat` are the public interface. Every other mod
 
 from zero2hf._version import __version__
 from zero2hf.api.convert import Conversion, convert
+from zero2hf.api.inspect import Inspection, TensorInfo, inspect
 from zero2hf.api.load_model import load_model
+from zero2hf.api.strip import Stripping, strip
+from zero2hf.api.verify import Difference, Verification, verify
 from zero2hf.api.weights import iter_weights, open_checkpoint
 from zero2hf.errors import BusyError, CheckpointError, Error, ModelError, OutputError, UsageError
 
@@ -13,13 +16,21 @@ __all__ = [
     "BusyError",
     "CheckpointError",
     "Conversion",
+    "Difference",
     "Error",
+    "Inspection",
     "ModelError",
     "OutputError",
+    "Stripping",
+    "TensorInfo",
     "UsageError",
+    "Verification",
     "__version__",
     "convert",
+    "inspect",
     "iter_weights",
     "load_model",
     "open_checkpoint",
+    "strip",
+    "verify",
 ]

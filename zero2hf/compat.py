@@ -53,9 +53,7 @@ def get_fp32_state_dict_from_zero_checkpoint(
         raw.warn_of_absent(checkpoint, notes)
     weights = raw.only_trained(checkpoint.weights) if exclude_frozen_parameters else checkpoint.weights
     widened = {
-        w.tensor: w.tensor if w.role is Role.FROZEN else cast(w.tensor, FLOAT32)
-        for w in weights.values()
-        if w.tensor
+        w.tensor: w.tensor if w.role is Role.FROZEN else cast(w.tensor, FLOAT32) for w in weights.values() if w.tensor
     }
     tensors = {name: widened[weight.tensor] for name, weight in weights.items() if weight.tensor}
     if not lazy_mode:

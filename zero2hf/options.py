@@ -43,9 +43,7 @@ def _parse_size(value: object) -> int:
         power = " KMGT".index(match[2] or " ")
         if nbytes := int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power):
             return nbytes
-    raise UsageError(
-        f"--max-shard-size cannot be '{value}'. Give a size such as 5GB, 500MiB or a number of bytes."
-    )
+    raise UsageError(f"--max-shard-size cannot be '{value}'. Give a size such as 5GB, 500MiB or a number of bytes.")
 
 
 def parse_threads(value: object) -> int:
@@ -58,7 +56,7 @@ def parse_threads(value: object) -> int:
 
 def parse_many(value: Any) -> tuple[str, ...]:
     several = [value] if isinstance(value, (str, os.PathLike)) else value or ()
-    return tuple(map(os.fspath, several))
+    return tuple(os.fspath(item) for item in several)
 
 
 @dataclass(frozen=True)
@@ -92,6 +90,10 @@ class Options:
     force: bool = False
     quiet: bool = False
     progress: bool = False
+
+    @property
+    def shows_progress(self) -> bool:
+        return self.progress and not self.quiet
 
     @staticmethod
     def parse(given: Mapping[str, Any], allowed: Collection[str] | None = None) -> Options:

@@ -34,9 +34,7 @@ def main(step: Path, output: Path) -> None:
             list(pool.map(strip, sources, [tag / source.name for source in sources]))
         weights = get_fp32_state_dict_from_zero_checkpoint(scratch, tag.name)
         config = LlamaConfig.from_pretrained(step / "unwrapped_model")
-        model = LlamaForCausalLM.from_pretrained(
-            None, config=config, state_dict=weights, dtype=torch.bfloat16
-        )
+        model = LlamaForCausalLM.from_pretrained(None, config=config, state_dict=weights, dtype=torch.bfloat16)
         model.save_pretrained(output)
 
 

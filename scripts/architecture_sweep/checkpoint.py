@@ -37,8 +37,7 @@ def write_step(model: PreTrainedModel, step_dir: Path, stage: int) -> None:
         if frozen:
             keys["frozen_param_shapes"] = {name: tensor.shape for name, tensor in frozen.items()}
             keys["frozen_param_fragments"] = {
-                name: files.fragment(tensor, rank) if stage == 3 else tensor
-                for name, tensor in frozen.items()
+                name: files.fragment(tensor, rank) if stage == 3 else tensor for name, tensor in frozen.items()
             }
         files.save_model(rank, model.state_dict(), **keys)
 

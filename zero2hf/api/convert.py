@@ -14,11 +14,12 @@ from zero2hf.checkpoints.checkpoint import Checkpoint, storages_of
 from zero2hf.checkpoints.hf_folder import EXTRA_FILE
 from zero2hf.checkpoints.locate import locate
 from zero2hf.engine.descriptors import require_unchanged
+from zero2hf.engine.pool import load_torch
 from zero2hf.engine.progress import progress
-from zero2hf.engine.publishing import require_space, staging_in
+from zero2hf.engine.publishing import clear_leftovers, require_space, staging_in
 from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import FiniteCheck
-from zero2hf.engine.writer import write_files, writing
+from zero2hf.engine.writer import write_files, write_small_files
 from zero2hf.exports.folders import Folder, absolute, destinations, lay_out, require_plain_in_own_folders
 from zero2hf.exports.loading_line import loading_line
 from zero2hf.exports.manifest import Manifest
@@ -53,65 +54,48 @@ class Conversion:
     warnings: tuple[str, ...]
 
 
-def _write(
-    replacements: list[Replacement], stagings: list[Path], assembly: Assembly, options: Options, notes: Notes
-) -> None:
-    files = {
-        staging / name: layout
-        for replacement, staging in zip(replacements, stagings, strict=True)
-        for name, layout in replacement.staged.items()
-    }
-    for folder in {path.parent for path in files}:
-        with writing(folder):
-            os.makedirs(folder, exist_ok=True)
-    import torch  # noqa: F401  (before the threads start, so that the pool can rein it in)
-
-    finite = FiniteCheck({name for part in assembly.parts for name in part.buffers}, options.allow_nonfinite)
-    total = sum(placement.tensor.nbytes for layout in files.values() for placement in layout.placements)
-    with (
-        Reader(options.num_proc) as reader,
-        progress("Writing", total, options.progress and not options.quiet) as advance,
-    ):
-        write_files(files, reader, finite, advance)
+def _stage(staged: list[tuple[Replacement, Path]], assembly: Assembly, options: Options, notes: Notes) -> None:
+    files = {staging / name: layout for each, staging in staged for name, layout in each.folder.weights.items()}
+    finite = FiniteCheck(assembly.buffers, options.allow_nonfinite)
+    total = sum(layout.streamed for layout in files.values())
+    load_torch()
+    with Reader(options.num_proc) as reader, progress("Writing", total, options.shows_progress) as advance:
+        crcs = write_files(files, reader, finite, advance, checksum=True)
     finite.report(notes)
+    for replacement, staging in staged:
+        small = replacement.small_files({name: crcs[staging / name] for name in replacement.folder.weights})
+        write_small_files({staging / name: data for name, data in small.items()})
 
 
-def _export(
-    folders: list[Folder], checkpoint: Checkpoint, assembly: Assembly, options: Options, notes: Notes
-) -> bool:
+def _export(folders: list[Folder], checkpoint: Checkpoint, assembly: Assembly, options: Options, notes: Notes) -> bool:
     """False if there was nothing to do."""
-    manifests = [
-        Manifest.describe(folder, checkpoint, assembly.dtype, options, assembly.recipe) for folder in folders
-    ]
-    read = {
-        storage.file for storage in storages_of(t for part in assembly.parts for t in part.values.values())
-    }
+    manifests = [Manifest.describe(folder, checkpoint, assembly.dtype, options, assembly.recipe) for folder in folders]
+    read = {storage.file for storage in storages_of(t for part in assembly.parts for t in part.values.values())}
     inputs = {Path(os.path.realpath(file.path.parent), file.path.name) for file in read}
     inputs |= {Path(os.path.realpath(file.path)) for file in read}
 
     def plan() -> list[Replacement]:
         paths, step = [folder.path for folder in folders], checkpoint.location.step_folder
         planned = (
-            plan_replacement(f, m, paths, inputs, step, options.force)
-            for f, m in zip(folders, manifests, strict=True)
+            plan_replacement(f, m, paths, inputs, step, options.force) for f, m in zip(folders, manifests, strict=True)
         )
         return [replacement for replacement in planned if not replacement.is_done]
 
     if not plan():
+        for folder in [] if options.dry_run else folders:
+            clear_leftovers(folder.path)
         return False
     with ExitStack() as stack:
         # The model's folder first, since the adapter's may lie inside it.
         stagings = (
-            {}
-            if options.dry_run
-            else {f.path: stack.enter_context(staging_in(f.path)) for f in reversed(folders)}
+            {} if options.dry_run else {f.path: stack.enter_context(staging_in(f.path)) for f in reversed(folders)}
         )
         if not (replacements := plan()):  # another process was faster
             return False
         require_space({replacement.folder.path: replacement.folder.nbytes for replacement in replacements})
         if not options.dry_run:
             used = [stagings[replacement.folder.path] for replacement in replacements]
-            _write(replacements, used, assembly, options, notes)
+            _stage(list(zip(replacements, used, strict=True)), assembly, options, notes)
             for file in checkpoint.files:  # also those that gave only names and shapes
                 require_unchanged(file.file)
             commit(replacements, used)
@@ -145,9 +129,7 @@ def convert(checkpoint_dir: PathLike, output_dir: PathLike | None = None, **opti
         adapters=tuple(adapter.name for adapter in assembly.adapters),
         dtype=assembly.dtype.name,
         tensors=sum(len(part.values) for part in assembly.parts),
-        files={
-            folder.path / name: layout.size for folder in folders for name, layout in folder.weights.items()
-        },
+        files={folder.path / name: layout.size for folder in folders for name, layout in folder.weights.items()},
         extra_file=folders[-1].path / EXTRA_FILE if assembly.extras.values else None,
         extra_tensors=tuple(assembly.extras.values),
         load_with=loading_line(assembly, where, folders[-1]),

@@ -26,9 +26,7 @@ def load_model(path: PathLike, **options: Any) -> Any:
     assembly = assemble(path, settings, need_model=True)
     blueprint = assembly.blueprint
     if blueprint is None or assembly.model is None:
-        raise ModelError(
-            f"transformers has no class for the model in {path}. Pass imports= or trust_remote_code=True."
-        )
+        raise ModelError(f"transformers has no class for the model in {path}. Pass imports= or trust_remote_code=True.")
     import transformers
 
     reader, finite = Reader(settings.num_proc), finite_check(assembly, settings)
@@ -40,9 +38,7 @@ def load_model(path: PathLike, **options: Any) -> Any:
         output_loading_info=True,
     )
     if odd := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
-        raise ModelError(
-            f"transformers did not load {odd[0]} into {blueprint.name}. Use convert, and load its output."
-        )
+        raise ModelError(f"transformers did not load {odd[0]} into {blueprint.name}. Use convert, and load its output.")
     if "generation_config.json" in assembly.files and model.can_generate():
         generation = json.loads(assembly.files["generation_config.json"])
         model.generation_config = transformers.GenerationConfig.from_dict(generation)

@@ -6,9 +6,13 @@ import os
 
 from zero2hf.checkpoints.checkpoint import Checkpoint
 from zero2hf.checkpoints.deepspeed.copies import check_copies
+from zero2hf.checkpoints.deepspeed.rank_files import RankFiles
 from zero2hf.checkpoints.deepspeed.reader import DeepSpeedReader
-from zero2hf.checkpoints.locate import locate_also
+from zero2hf.checkpoints.deepspeed.save import Save
+from zero2hf.checkpoints.export import Export, read_export
+from zero2hf.checkpoints.locate import NoCheckpoint, locate, locate_also
 from zero2hf.checkpoints.trainers import Location
+from zero2hf.exports.folders import absolute
 from zero2hf.models.assemble import Assembler
 from zero2hf.models.hints import read_hints
 from zero2hf.notes import Notes
@@ -17,9 +21,21 @@ from zero2hf.options import Options
 PathLike = str | os.PathLike[str]
 
 
+def find(path: PathLike, options: Options, notes: Notes) -> Location | Export:
+    """A training checkpoint if there is one, else Hugging Face weights."""
+    adapter_folder = absolute(options.adapter_dir) if options.adapter_dir else None
+    try:
+        return locate(path, options.tag, notes)
+    except NoCheckpoint:
+        if export := read_export(absolute(path), adapter_folder):
+            return export
+        raise
+
+
 def open_reader(location: Location, options: Options, notes: Notes) -> tuple[DeepSpeedReader, Assembler]:
     also = [locate_also(path, location) for path in options.also]
-    reader = DeepSpeedReader(location, also, options.num_proc, notes)
+    save = Save(RankFiles.find([location.tag, *also]), options.num_proc)
+    reader = DeepSpeedReader(location, save, options.num_proc, notes)
     return reader, Assembler(location, read_hints(location, reader.first.root), options, notes)
 
 

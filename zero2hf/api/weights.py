@@ -25,9 +25,7 @@ if TYPE_CHECKING:
 class LazyWeights(Mapping[str, "torch.Tensor"]):
     """Reads a tensor each time it is asked for, and keeps neither tensors nor open files."""
 
-    def __init__(
-        self, tensors: Mapping[str, LazyTensor], threads: int, finite: FiniteCheck | None = None
-    ) -> None:
+    def __init__(self, tensors: Mapping[str, LazyTensor], threads: int, finite: FiniteCheck | None = None) -> None:
         self._tensors, self._reader, self._finite = tensors, Reader(threads), finite
         self._lock = threading.Lock()
 
@@ -51,15 +49,11 @@ def open_checkpoint(path: PathLike, **options: Any) -> Mapping[str, torch.Tensor
     Trained tensors come as their masters, usually float32, unless `dtype` is given. The first use of
     a storage reads all of it for its CRC. Takes `tag`, `also`, `weights`, `dtype`, `config` and `num_proc`.
     """
-    settings = Options.parse(
-        options, allowed=("tag", "also", "weights", "dtype", "config", "num_proc", "quiet")
-    )
+    settings = Options.parse(options, allowed=("tag", "also", "weights", "dtype", "config", "num_proc", "quiet"))
     notes = Notes(settings.quiet)
     checkpoint, _ = read_checkpoint(locate(path, settings.tag, notes), settings, notes)
     raw.warn_of_absent(checkpoint, notes)
-    tensors = (
-        raw.as_trained(checkpoint.weights, settings.dtype).values if settings.dtype else checkpoint.tensors
-    )
+    tensors = raw.as_trained(checkpoint.weights, settings.dtype).values if settings.dtype else checkpoint.tensors
     return LazyWeights(tensors, settings.num_proc)
 
 
@@ -73,11 +67,7 @@ def assemble(path: PathLike, settings: Options, need_model: bool = False) -> Ass
 
 
 def finite_check(assembly: Assembly, settings: Options) -> FiniteCheck | None:
-    return (
-        None
-        if settings.allow_nonfinite
-        else FiniteCheck({name for part in assembly.parts for name in part.buffers})
-    )
+    return None if settings.allow_nonfinite else FiniteCheck(assembly.buffers)
 
 
 def iter_weights(path: PathLike, **options: Any) -> Iterator[tuple[str, torch.Tensor]]:
@@ -86,8 +76,6 @@ def iter_weights(path: PathLike, **options: Any) -> Iterator[tuple[str, torch.Te
     assembly = assemble(path, settings)
     if len(assembly.adapters) > 1:
         names = ", ".join(adapter.name for adapter in assembly.adapters)
-        raise ModelError(
-            f"{path} holds several adapters, whose keys overlap ({names}). Choose one with adapter=."
-        )
+        raise ModelError(f"{path} holds several adapters, whose keys overlap ({names}). Choose one with adapter=.")
     tensors = {name: tensor for part in assembly.parts[:-1] for name, tensor in part.values.items()}
     return iter(LazyWeights(tensors, settings.num_proc, finite_check(assembly, settings)).items())

@@ -36,9 +36,7 @@ def read_weights_file(path: Path) -> dict[str, LazyTensor]:
     distinct: dict[TensorRecord, LazyTensor] = {}
     with blaming(path):
         values = {name: value for name, value in as_named(file.root).items() if is_tensor(value)}
-        return {
-            name: distinct.setdefault(as_tensor(value), file.tensor(value)) for name, value in values.items()
-        }
+        return {name: distinct.setdefault(as_tensor(value), file.tensor(value)) for name, value in values.items()}
 
 
 def read_index(index: Path) -> dict[Path, list[str]]:

@@ -90,9 +90,7 @@ def _choose(folder: Path, steps: list[Location], notes: Notes) -> Location:
     notes.remark(f"Using {finished[-1].tag.relative_to(folder)}, the newest finished step in {folder}.")
     if numbered and len(numbered) < len(steps):
         unnumbered = some(step.step_folder.name for step in steps if step not in numbered)
-        notes.warn(
-            f"Passed over {unnumbered}: the name gives no step. Point at it if it is the one you want."
-        )
+        notes.warn(f"Passed over {unnumbered}: the name gives no step. Point at it if it is the one you want.")
     return finished[-1]
 
 
@@ -102,9 +100,7 @@ def _follow(pointer: Path) -> Path:
         return pointer.parent / name
     present = some((tag.name for tag in tags_in(pointer.parent)), 6)
     advice = f"Pass --tag with one of: {present}." if present else "Restore that folder, or use another step."
-    raise CheckpointError(
-        f"{pointer} names the tag '{name[:200]}', but no such checkpoint is beside it. {advice}"
-    )
+    raise CheckpointError(f"{pointer} names the tag '{name[:200]}', but no such checkpoint is beside it. {advice}")
 
 
 def _folder_of(path: Path) -> Path:
@@ -119,25 +115,17 @@ def _folder_of(path: Path) -> Path:
     # A file of weights in a run folder is a step of its own: its neighbours cannot stand for it.
     if path.suffix not in (".pth", ".ckpt", ".pt", ".bin", ".safetensors") and tags_in(path.parent):
         return path.parent
-    raise NoCheckpoint(
-        f"{path} is a single file, not part of a DeepSpeed checkpoint. Point at the step's folder."
-    )
+    raise NoCheckpoint(f"{path} is a single file, not part of a DeepSpeed checkpoint. Point at the step's folder.")
 
 
 def _nothing_in(folder: Path) -> CheckpointError:
     names = set(list_folder(folder)) | {name for name in (".metadata",) if os.path.exists(folder / name)}
     if names & {"latest_checkpointed_iteration.txt", "common.pt", "mp_rank_00", "mp_rank_00_000"}:
-        return CheckpointError(
-            f"{folder} is a Megatron checkpoint, which is not supported. Use Megatron's tools."
-        )
+        return CheckpointError(f"{folder} is a Megatron checkpoint, which is not supported. Use Megatron's tools.")
     if names & {".metadata", "pytorch_model_fsdp_0", "pytorch_model_fsdp.bin"}:
-        return CheckpointError(
-            f"{folder} is an FSDP or torch.distributed checkpoint, which is not supported."
-        )
+        return CheckpointError(f"{folder} is an FSDP or torch.distributed checkpoint, which is not supported.")
     if any(re.fullmatch(r"(adapter_|pytorch_)?model.*\.(safetensors|bin)", name) for name in names):
-        return NoCheckpoint(
-            f"{folder} holds Hugging Face weights and no DeepSpeed checkpoint. Load it as it is."
-        )
+        return NoCheckpoint(f"{folder} holds Hugging Face weights and no DeepSpeed checkpoint. Load it as it is.")
     return NoCheckpoint(
         f"{folder} holds no DeepSpeed checkpoint. Point at a folder with *_model_states.pt files, "
         "at the one above it, or at the run."
@@ -152,12 +140,11 @@ def is_run(folder: Path) -> bool:
     return bool(steps) and (len(steps) > 1 or steps[0].tag.parent != _tag_parent(folder))
 
 
-def locate(path: str | os.PathLike[str], tag: str | None, notes: Notes) -> Location:
+def locate(path: str | os.PathLike[str], tag: str | None, notes: Notes, whole_step: bool = False) -> Location:
+    """With `whole_step`, the caller deals with all models of a step that holds several."""
     if tag is not None and not is_plain_name(tag):
-        raise UsageError(
-            f"The tag '{tag}' is not the name of a folder. Pass its path as the checkpoint instead."
-        )
-    folder = _folder_of(Path(os.path.abspath(path)))
+        raise UsageError(f"The tag '{tag}' is not the name of a folder. Pass its path as the checkpoint instead.")
+    folder = _folder_of(Path(os.path.abspath(os.path.expanduser(path))))
     if is_tag_folder(folder) and tag in (None, folder.name):
         # Through a link, the trainer's other files lie around the real folder.
         linked = os.path.islink(folder) and _pointer(folder.parent) is None
@@ -165,9 +152,10 @@ def locate(path: str | os.PathLike[str], tag: str | None, notes: Notes) -> Locat
     if tag is not None:
         if is_tag_folder(_tag_parent(folder) / tag):
             return _located(_tag_parent(folder) / tag)
-        steps = steps_of_run(folder)
+        if not (steps := steps_of_run(folder)):
+            raise _nothing_in(folder)
         if not (tagged := [step for step in steps if step.tag.name == tag]):
-            present = some(dict.fromkeys(step.tag.name for step in steps), 6) or "none"
+            present = some(dict.fromkeys(step.tag.name for step in steps), 6)
             raise CheckpointError(f"{folder} has no tag '{tag}'. Pass one that it has: {present}.")
         return _choose(folder, tagged, notes)
     if pointer := _pointer(_tag_parent(folder)):
@@ -176,23 +164,19 @@ def locate(path: str | os.PathLike[str], tag: str | None, notes: Notes) -> Locat
         location = _choose(folder, steps, notes)
     else:
         raise _nothing_in(folder)
-    if location.siblings:
+    if location.siblings and not whole_step:
         tags = ", ".join(sorted((location.tag.name, *location.siblings)))
-        raise CheckpointError(
-            f"{location.step_folder} holds several models ({tags}). Convert each with --tag."
-        )
+        raise CheckpointError(f"{location.step_folder} holds several models ({tags}). Convert each with --tag.")
     return location
 
 
 def locate_also(path: str | os.PathLike[str], main: Location) -> Path:
     """The folder under `path` that holds more ranks of `main`."""
-    folder = _folder_of(Path(os.path.abspath(path)))
+    folder = _folder_of(Path(os.path.abspath(os.path.expanduser(path))))
     if is_tag_folder(folder):
         return folder
     tagged = [step for step in steps_of_run(folder) if step.tag.name == main.tag.name]
     same_step = [step for step in tagged if step.step_folder.name == main.step_folder.name]
     if len(same_step or tagged) != 1:
-        raise CheckpointError(
-            f"{folder} does not hold one tag '{main.tag.name}'. Give --also the rank files' folder."
-        )
+        raise CheckpointError(f"{folder} does not hold one tag '{main.tag.name}'. Give --also the rank files' folder.")
     return (same_step or tagged)[0].tag

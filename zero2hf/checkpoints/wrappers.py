@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-_TRANSPARENT = frozenset(
-    {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"}
-)
+_TRANSPARENT = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"})
 
 
 def without_wrappers(name: str) -> str:

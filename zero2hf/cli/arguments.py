@@ -34,17 +34,8 @@ def add_source_options(group: Group) -> None:
 
 def add_model_options(group: Group) -> None:
     option(group, "--config", metavar="PATH_OR_ID", help="where config.json and the tokenizer are")
-    option(
-        group, "--base", "--hf-dir", metavar="PATH_OR_ID", help="the same, and the source of frozen weights"
-    )
+    option(group, "--base", "--hf-dir", metavar="PATH_OR_ID", help="the same, and the source of frozen weights")
     option(group, "--prefix", metavar="P", help="which sub-module is the model, when that cannot be told")
-    option(
-        group,
-        "--extra",
-        action="append",
-        metavar="PATTERN",
-        help="trained tensors that are no part of the model",
-    )
     flag(
         group,
         "--no-model-check",

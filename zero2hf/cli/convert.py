@@ -14,9 +14,7 @@ SUMMARY = "turn a checkpoint into a Hugging Face model and PEFT adapter (the def
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "checkpoint_dir", metavar="CHECKPOINT_DIR", help="a step, a tag, a file in one, or a run"
-    )
+    parser.add_argument("checkpoint_dir", metavar="CHECKPOINT_DIR", help="a step, a tag, a file in one, or a run")
     parser.add_argument(
         "output_dir",
         metavar="OUTPUT_DIR",
@@ -32,7 +30,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the fp32 masters (default) or the 16-bit copy",
     )
     flag(group, "--allow-nonfinite", "keep NaN and infinity instead of refusing them")
-    add_model_options(parser.add_argument_group("model"))
+    group = parser.add_argument_group("model")
+    add_model_options(group)
+    option(
+        group,
+        "--extra",
+        action="append",
+        metavar="PATTERN",
+        help="trained tensors that are no part of the model",
+    )
 
     group = parser.add_argument_group("output")
     option(group, "--dtype", help="auto (default: as trained; bf16 for m4), bf16, fp16 or fp32")
@@ -59,9 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="adapter_config.json, when it is not near the checkpoint",
     )
-    option(
-        group, "--adapter-dir", metavar="DIR", help="default: OUTPUT_DIR/adapter; for m4, unwrapped_adapter/"
-    )
+    option(group, "--adapter-dir", metavar="DIR", help="default: OUTPUT_DIR/adapter; for m4, unwrapped_adapter/")
     option(group, "--adapter-dtype", metavar="DTYPE", help="default: as PEFT saves it, LoRA weights in fp32")
     add_common_options(parser, writes=True)
 

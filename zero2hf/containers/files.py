@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 from zero2hf import limits
 from zero2hf.errors import CheckpointError
-from zero2hf.tensors import SourceFile
+from zero2hf.tensors import SourceFile, Storage
 
 RESTORE = "Copy it again from its source, or use another step."
 
@@ -65,6 +65,11 @@ def opened(path: Path) -> Iterator[tuple[SourceFile, BinaryIO]]:
         with open(path, "rb") as stream:
             status = os.fstat(stream.fileno())
             yield SourceFile(path, status.st_size, status.st_mtime_ns, status.st_ino), stream
+
+
+def whole_file(path: Path, crc: int | None = None) -> Storage:
+    with opened(path) as (file, _):
+        return Storage(file, "its content", 0, file.size, crc)
 
 
 def read_at(stream: BinaryIO, offset: int, nbytes: int) -> bytes:

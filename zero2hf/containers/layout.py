@@ -25,6 +25,10 @@ class FileLayout:
     # The pieces that depend on the CRC-32 of each placement, and so are written last.
     closing: Callable[[Sequence[int]], Sequence[Piece]] | None = None
 
+    @property
+    def streamed(self) -> int:
+        return sum(placement.tensor.nbytes for placement in self.placements)
+
     @staticmethod
     def of_bytes(data: bytes) -> FileLayout:
         return FileLayout(len(data), [(0, data)])

@@ -107,6 +107,4 @@ def describe_tensor(key: str, dtype: DType, shape: Shape) -> Instance:
         return Instance(Global("torch._utils", "_rebuild_tensor_v2"), (storage, *layout))
     untyped = Global("torch.storage", "UntypedStorage")
     storage = Persistent(("storage", untyped, key, "cpu", numel * dtype.itemsize))
-    return Instance(
-        Global("torch._utils", "_rebuild_tensor_v3"), (storage, *layout, Global("torch", dtype.name))
-    )
+    return Instance(Global("torch._utils", "_rebuild_tensor_v3"), (storage, *layout, Global("torch", dtype.name)))

@@ -42,9 +42,7 @@ def _central_header(name: bytes, at: int, nbytes: int, crc: int) -> bytes:
 def _end_records(count: int, at: int, nbytes: int) -> bytes:
     short = (*[min(count, 0xFFFF)] * 2, min(nbytes, zips.IN_ZIP64), min(at, zips.IN_ZIP64))
     return (
-        zips.END64.pack(
-            zips.END64_MAGIC, zips.END64.size - 12, _VERSION, _VERSION, 0, 0, count, count, nbytes, at
-        )
+        zips.END64.pack(zips.END64_MAGIC, zips.END64.size - 12, _VERSION, _VERSION, 0, 0, count, count, nbytes, at)
         + zips.LOCATOR64.pack(zips.LOCATOR64_MAGIC, 0, at + nbytes, 1)
         + zips.END.pack(zips.END_MAGIC, 0, 0, *short, 0)
     )
@@ -74,9 +72,7 @@ def zip_layout(folder: str, root: Any, storages: Mapping[str, tuple[str, LazyTen
 
     def closing(crcs: Sequence[int]) -> list[Piece]:
         streamed = iter(crcs)
-        known = [
-            (name, at, nbytes, next(streamed) if crc is None else crc) for name, at, nbytes, crc in entries
-        ]
+        known = [(name, at, nbytes, next(streamed) if crc is None else crc) for name, at, nbytes, crc in entries]
         directory = b"".join(_central_header(*entry) for entry in known)
         headers = [(entry[1], _local_header(*entry)) for entry in known]
         return [*headers, (end, directory + _end_records(len(known), end, len(directory)))]
@@ -102,7 +98,5 @@ def legacy_layout(root: Any, storages: Mapping[str, tuple[int, LazyTensor]]) -> 
 
 def state_dict_layout(tensors: Mapping[str, LazyTensor]) -> FileLayout:
     storages = {str(index): item for index, item in enumerate(tensors.items())}
-    root = {
-        name: describe_tensor(key, tensor.dtype, tensor.shape) for key, (name, tensor) in storages.items()
-    }
+    root = {name: describe_tensor(key, tensor.dtype, tensor.shape) for key, (name, tensor) in storages.items()}
     return zip_layout("archive", root, storages)

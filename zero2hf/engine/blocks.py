@@ -54,9 +54,7 @@ def for_each_block(tensors: Sequence[LazyTensor], reader: Reader, work: Callable
 
     def run(task: list[Block]) -> None:
         mergeable = task if len(task) > 1 else []
-        reader.prefetch(
-            read for number, start, stop in mergeable for read in tensors[number].reads(start, stop)
-        )
+        reader.prefetch(read for number, start, stop in mergeable for read in tensors[number].reads(start, stop))
         for block in task:
             work(block)
 

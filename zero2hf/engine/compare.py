@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from zero2hf.engine.blocks import Block, for_each_block
+from zero2hf.engine.pool import load_torch
 from zero2hf.engine.progress import Advance
 from zero2hf.engine.reader import Reader
 from zero2hf.tensors import BLOCK_ELEMENTS, LazyTensor
@@ -36,8 +37,7 @@ def _gap(left: LazyTensor, right: LazyTensor, start: int, stop: int, reader: Rea
 
 def compare(pairs: Sequence[tuple[LazyTensor, LazyTensor]], reader: Reader, advance: Advance) -> list[Gap]:
     """The tensors of each pair have the same shape."""
-    import torch  # noqa: F401  (before the threads start, so that the pool can rein it in)
-
+    load_torch()
     gaps, lock = [Gap(0, 0.0)] * len(pairs), threading.Lock()
 
     def work(block: Block) -> None:
@@ -57,9 +57,7 @@ def same_values(left: LazyTensor, right: LazyTensor) -> bool:
         return left is right
     with Reader(checksums=False) as reader:
         starts = range(0, left.numel, BLOCK_ELEMENTS)
-        return not any(
-            _gap(left, right, s, min(s + BLOCK_ELEMENTS, left.numel), reader).elements for s in starts
-        )
+        return not any(_gap(left, right, s, min(s + BLOCK_ELEMENTS, left.numel), reader).elements for s in starts)
 
 
 def share_differing(left: LazyTensor, right: LazyTensor) -> float:

@@ -20,6 +20,11 @@ def default_threads() -> int:
     return min(16, max(4, cpus))
 
 
+def load_torch() -> None:
+    """Call this before running tasks that use torch, so that its own threads can be held back meanwhile."""
+    import torch  # noqa: F401
+
+
 @contextmanager
 def _torch_on_one_thread() -> Iterator[None]:
     """Blocks are the unit of parallelism; a team of torch's threads for each would only contend."""

@@ -27,9 +27,7 @@ class _Lines:
             self.printed = now
             rate = self.done / max(now - self.started, 1e-9)
             left = f"{size(rate)}/s, {(self.total - self.done) / rate:.0f} s left"
-            print(
-                f"{self.label} {size(self.done)} of {size(self.total)}, {left}", file=sys.stderr, flush=True
-            )
+            print(f"{self.label} {size(self.done)} of {size(self.total)}, {left}", file=sys.stderr, flush=True)
 
     def close(self) -> None:
         pass

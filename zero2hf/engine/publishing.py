@@ -45,9 +45,7 @@ def uninterrupted() -> Iterator[None]:
         return
     received: list[int] = []
     numbers = [number for number in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(number) is not None]
-    handlers = {
-        number: signal.signal(number, lambda caught, _: received.append(caught)) for number in numbers
-    }
+    handlers = {number: signal.signal(number, lambda caught, _: received.append(caught)) for number in numbers}
     try:
         yield
     finally:
@@ -66,9 +64,7 @@ def _locked(folder: Path) -> Iterator[None]:
         try:
             lock.acquire()
         except filelock.Timeout as error:
-            raise BusyError(
-                f"Another zero2hf is writing to {folder}. Try again when it has finished."
-            ) from error
+            raise BusyError(f"Another zero2hf is writing to {folder}. Try again when it has finished.") from error
     try:
         yield
     finally:
@@ -102,6 +98,13 @@ def staging_in(folder: Path) -> Iterator[Path]:
         raise
     for path in missing:
         sync_folder(path.parent)
+
+
+def clear_leftovers(folder: Path) -> None:
+    """Remove what a killed run left, unless that run is in fact alive or the folder is not ours to change."""
+    if os.path.lexists(folder / STAGING_NAME) or os.path.lexists(folder / LOCK_NAME):
+        with suppress(BusyError, OutputError), staging_in(folder):
+            pass
 
 
 def move_into_place(staged: Path, final: Path) -> None:

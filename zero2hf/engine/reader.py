@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from zero2hf.containers.files import damaged
 from zero2hf.engine.checksums import RunningCrc
 from zero2hf.engine.descriptors import Descriptors, require_unchanged
 from zero2hf.engine.pool import default_threads, run_all
+from zero2hf.engine.progress import Advance
 from zero2hf.errors import CheckpointError
 from zero2hf.tensors import BLOCK_ELEMENTS, LazyTensor, Read, Storage
 
@@ -32,7 +33,9 @@ class _Buffers(threading.local):
 class Reader:
     """One pass over source files. Nothing that was read is vouched for until `check` returns."""
 
-    def __init__(self, threads: int | None = None, checksums: bool = True) -> None:
+    def __init__(self, threads: int | None = None, checksums: bool = True, every_byte: Advance | None = None) -> None:
+        """`every_byte` is told of each read, and makes the reader keep track of storages without a CRC too."""
+        self._every_byte = every_byte
         self.threads = threads or default_threads()
         self._checksums = checksums
         self._descriptors = Descriptors()
@@ -80,10 +83,11 @@ class Reader:
                 raise damaged(storage.file.path, f"{storage.name} is shorter than the other ranks'")
             part = out[index * read.nbytes : (index + 1) * read.nbytes]
             self._descriptors.read_into(storage.file, storage.offset + read.offset, part)
-            if self._checksums and storage.crc is not None and storage not in self._sound:
-                (self._crcs.get(storage) or self._crcs.setdefault(storage, RunningCrc())).add(
-                    read.offset, part
-                )
+            if self._every_byte:
+                self._every_byte(read.nbytes)
+            tracked = self._every_byte or (self._checksums and storage.crc is not None)
+            if tracked and storage not in self._sound:
+                (self._crcs.get(storage) or self._crcs.setdefault(storage, RunningCrc())).add(read.offset, part)
 
     def prefetch(self, reads: Iterable[Read]) -> None:
         """Do those of this thread's next reads that touch each other as one, and forget earlier ones.
@@ -98,9 +102,7 @@ class Reader:
             else:
                 runs.append([read])
         self._local.prefetched = {}
-        room = (
-            self.buffer("prefetch", 2 * BLOCK_BYTES) if any(len(run) > 1 for run in runs) else memoryview(b"")
-        )
+        room = self.buffer("prefetch", 2 * BLOCK_BYTES) if any(len(run) > 1 for run in runs) else memoryview(b"")
         for run in runs:
             merged = Read(run[0].storages, run[0].offset, sum(read.nbytes for read in run))
             total = merged.nbytes * len(merged.storages)
@@ -122,9 +124,7 @@ class Reader:
             self._whole.move_to_end(tensor)
             return self._whole[tensor]
 
-    def faults(
-        self, storages: Iterable[Storage] | None = None, advance: Callable[[int], None] | None = None
-    ) -> Iterator[CheckpointError]:
+    def faults(self, storages: Iterable[Storage] | None = None) -> Iterator[CheckpointError]:
         """Read what is left of `storages` (default: all that were touched), and yield all that is wrong."""
         chosen = [s for s in (self._crcs if storages is None else storages) if s not in self._sound]
         failed: dict[Storage, CheckpointError] = {}
@@ -140,8 +140,6 @@ class Reader:
                 self._perform(read, self.buffer("read", read.nbytes))
             except CheckpointError as error:
                 failed[read.storages[0]] = error
-            if advance:
-                advance(read.nbytes)
 
         run_all(fill_gap, gaps(), self.threads)
         for file in list(self._descriptors.seen):  # first, since a file being rewritten fails its CRC too
@@ -152,7 +150,7 @@ class Reader:
         for storage in chosen:
             if storage in failed:
                 yield failed[storage]
-            elif storage in self._crcs and self._crcs[storage].value(storage.nbytes) != storage.crc:
+            elif storage in self._crcs and storage.crc not in (None, self._crcs[storage].value(storage.nbytes)):
                 yield damaged(storage.file.path, f"{storage.name} does not match its CRC-32")
             else:
                 self._crcs.pop(storage, None)

@@ -55,9 +55,7 @@ class FiniteCheck:
         self.found[name] = fault
         if not self.tolerate:
             reads = tensor.reads(start, stop)
-            self._suspects |= {
-                storage for read in reads for storage in read.storages if storage.crc is not None
-            }
+            self._suspects |= {storage for read in reads for storage in read.storages if storage.crc is not None}
             raise CheckpointError(f"{fault}, or pass --allow-nonfinite to keep such values.")
 
     @contextmanager
@@ -77,9 +75,7 @@ class FiniteCheck:
             return f"{name} holds {kind}: training may have diverged. Use an earlier step"
         rounded = source.to(tensor.dtype.as_torch)
         # A very negative entry of a mask does its job as well when it becomes infinite.
-        overflowed = source[
-            source.isfinite() & (rounded.isposinf() if name in self.buffers else rounded.isinf())
-        ]
+        overflowed = source[source.isfinite() & (rounded.isposinf() if name in self.buffers else rounded.isinf())]
         if not len(overflowed):
             return None
         return f"{name} holds {float(overflowed[0]):.6g}, which overflows {tensor.dtype}. Use a wider --dtype"

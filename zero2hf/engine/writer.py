@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from zero2hf.containers.layout import FileLayout, Piece
+from zero2hf.containers.layout import FileLayout, Placement
 from zero2hf.engine.blocks import Block, for_each_block
 from zero2hf.engine.checksums import RunningCrc
 from zero2hf.engine.pool import run_all
@@ -15,6 +15,7 @@ from zero2hf.engine.progress import Advance
 from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import FiniteCheck, block_bytes
 from zero2hf.errors import OutputError
+from zero2hf.tensors import LazyTensor, Stored
 
 _WORTH_FLUSHING = 2**18
 
@@ -56,40 +57,69 @@ def sync_folder(folder: Path) -> None:
         os.fsync(descriptor)
 
 
+def _known_crc(tensor: LazyTensor) -> int | None:
+    """A storage that is copied whole keeps its CRC, which the reader checks."""
+    return tensor.storage.crc if isinstance(tensor, Stored) and tensor.nbytes == tensor.storage.nbytes else None
+
+
 def write_files(
-    files: Mapping[Path, FileLayout], reader: Reader, finite: FiniteCheck, advance: Advance
-) -> None:
-    """Create, fill and sync `files`, then check every source that they drew on."""
+    files: Mapping[Path, FileLayout], reader: Reader, finite: FiniteCheck, advance: Advance, checksum: bool = False
+) -> dict[Path, int]:
+    """Create, fill and sync `files`, and check every source that they drew on.
+
+    With `checksum`, returns the CRC-32 of each whole file.
+    """
     placed = [(path, placement) for path, layout in files.items() for placement in layout.placements]
-    crcs = {(path, placement.offset): RunningCrc() for path, placement in placed if files[path].closing}
+    of_files = {path: RunningCrc() for path in files if checksum}
+    of_members = {
+        (path, offset): RunningCrc()
+        for path, (_, tensor, offset) in placed
+        if files[path].closing and _known_crc(tensor) is None
+    }
 
     def create(path: Path) -> None:
+        with writing(path.parent):
+            os.makedirs(path.parent, exist_ok=True)
         with _descriptor(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
             os.ftruncate(descriptor, files[path].size)
+
+    def write(path: Path, pieces: Iterable[tuple[int, bytes | memoryview]], sync: bool = False) -> None:
+        with _descriptor(path, os.O_WRONLY) as descriptor:
+            for offset, data in pieces:
+                if checksum:
+                    of_files[path].add(offset, memoryview(data))
+                _write_at(descriptor, offset, data)
+            if sync:
+                os.fsync(descriptor)
 
     def write_block(block: Block) -> None:
         path, (name, tensor, offset) = placed[block.number]
         data = block_bytes(tensor, block.start, block.stop, reader)
         within = block.start * tensor.dtype.itemsize
-        if crc := crcs.get((path, offset)):
+        if crc := of_members.get((path, offset)):
             crc.add(within, data)
-        with _descriptor(path, os.O_WRONLY) as descriptor:
-            _write_at(descriptor, offset + within, data)
+        write(path, [(offset + within, data)])
         advance(len(data))
         finite.examine(name, tensor, block.start, data, reader)
 
+    def member_crc(path: Path, placement: Placement) -> int:
+        known = _known_crc(placement.tensor)
+        return of_members[path, placement.offset].value(placement.tensor.nbytes) if known is None else known
+
     def finish(path: Path) -> None:
+        """The header comes last, so that an unfinished file has none."""
         layout = files[path]
-        closing: Sequence[Piece] = ()
-        if layout.closing:
-            closing = layout.closing([crcs[path, p.offset].value(p.tensor.nbytes) for p in layout.placements])
-        with _descriptor(path, os.O_WRONLY) as descriptor:
-            for offset, data in (*layout.pieces, *closing):  # last, so that an unfinished file has no header
-                _write_at(descriptor, offset, data)
-            os.fsync(descriptor)
+        closing = layout.closing([member_crc(path, each) for each in layout.placements]) if layout.closing else ()
+        write(path, (*layout.pieces, *closing), sync=True)
 
     run_all(create, files, reader.threads)
     with finite.blaming_damage(reader):
         for_each_block([placement.tensor for _, placement in placed], reader, write_block)
     reader.check()
     run_all(finish, files, reader.threads)
+    return {path: crc.value(files[path].size) for path, crc in of_files.items()}
+
+
+def write_small_files(files: Mapping[Path, bytes]) -> None:
+    layouts = {path: FileLayout.of_bytes(data) for path, data in files.items()}
+    write_files(layouts, Reader(), FiniteCheck(), lambda nbytes: None)

@@ -71,9 +71,7 @@ def _is_writable(folder: Path) -> bool:
     return os.access(existing, os.W_OK) and bool(os.stat(existing).st_mode & 0o222)  # root may write anywhere
 
 
-def destinations(
-    assembly: Assembly, location: Location, output: Path | None, options: Options
-) -> Destinations:
+def destinations(assembly: Assembly, location: Location, output: Path | None, options: Options) -> Destinations:
     model = (output or location.default_output) if assembly.model else None
     own = location.step_folder / location.trainer.adapter_output if location.trainer.adapter_output else None
     if not assembly.adapters:
@@ -85,9 +83,7 @@ def destinations(
     else:
         adapter = own if own and _is_writable(own) else model / ADAPTER_FOLDER
     if model and adapter and _is_among(adapter, [model]):
-        raise UsageError(
-            f"{model} cannot hold both the model and the adapter. Give --adapter-dir another folder."
-        )
+        raise UsageError(f"{model} cannot hold both the model and the adapter. Give --adapter-dir another folder.")
     for folder in filter(None, (model, adapter)):
         if not os.path.isdir(nearest_existing(folder)):
             raise OutputError(f"{nearest_existing(folder)} is not a folder. Choose another output folder.")
@@ -102,9 +98,7 @@ def lay_out(assembly: Assembly, where: Destinations, location: Location, options
         for adapter in assembly.adapters:
             inside = "" if adapter.name == DEFAULT or len(assembly.adapters) == 1 else f"{adapter.name}/"
             base = (
-                {"base_model_name_or_path": str(where.model), "revision": None}
-                if adapter.needs_exported_base
-                else {}
+                {"base_model_name_or_path": str(where.model), "revision": None} if adapter.needs_exported_base else {}
             )
             folder.files[inside + CONFIG_NAME] = to_bytes(adapter.config | base)
             folder.entries.append(f"{inside}adapter_model.{options.format}")

@@ -39,8 +39,8 @@ def _state_dict(folder: Folder) -> str:
     load = "safetensors.torch.load_file" if shards[0].endswith(".safetensors") else "torch.load"
     if len(shards) == 1:
         return f"state = {load}({_quoted(folder.path / shards[0])})"
-    pattern = f"*-of-*{Path(shards[0]).suffix}"
-    return f'state = {{k: v for f in pathlib.Path({_quoted(folder.path)}).glob("{pattern}") for k, v in {load}(f).items()}}'
+    paths = f'pathlib.Path({_quoted(folder.path)}).glob("*-of-*{Path(shards[0]).suffix}")'
+    return f"state = {{k: v for f in {paths} for k, v in {load}(f).items()}}"
 
 
 def loading_line(assembly: Assembly, where: Destinations, last: Folder) -> str:
@@ -51,13 +51,9 @@ def loading_line(assembly: Assembly, where: Destinations, last: Folder) -> str:
         return f"model = {_model(assembly, where.model)}"
     names = [adapter.name for adapter in assembly.adapters]
     first = assembly.adapters[names.index(DEFAULT) if DEFAULT in names else 0]
-    folder = _quoted(
-        where.adapter if first.name == DEFAULT or len(names) == 1 else where.adapter / first.name
-    )
+    folder = _quoted(where.adapter if first.name == DEFAULT or len(names) == 1 else where.adapter / first.name)
     if where.model:
         return f"model = peft.PeftModel.from_pretrained({_model(assembly, where.model)}, {folder})"
-    if first.config.get("base_model_name_or_path") and (
-        task := _AUTO_PEFT.get(first.config.get("task_type") or "")
-    ):
+    if first.config.get("base_model_name_or_path") and (task := _AUTO_PEFT.get(first.config.get("task_type") or "")):
         return f"model = peft.AutoPeftModel{task}.from_pretrained({folder})"
     return f"model = peft.PeftModel.from_pretrained(base_model, {folder})"

@@ -40,9 +40,7 @@ class Manifest:
     content: dict[str, Any]
 
     @staticmethod
-    def describe(
-        folder: Folder, checkpoint: Checkpoint, dtype: object, options: Options, recipe: bytes
-    ) -> Manifest:
+    def describe(folder: Folder, checkpoint: Checkpoint, dtype: object, options: Options, recipe: bytes) -> Manifest:
         """`recipe` is whatever else decides the weights' values, such as the config of a merged adapter."""
         layouts = hashlib.sha256(recipe)
         for name, layout in folder.weights.items():
@@ -67,8 +65,7 @@ class Manifest:
                 "complete": True,
                 "source": source,
                 "options": {
-                    name: v if isinstance(v, (int, str, type(None))) else str(v)
-                    for name, v in recorded.items()
+                    name: v if isinstance(v, (int, str, type(None))) else str(v) for name, v in recorded.items()
                 },
                 "layout": layouts.hexdigest(),
                 "weights": {name: layout.size for name, layout in folder.weights.items()},
@@ -87,15 +84,19 @@ class Manifest:
         known = content.get("format_version") == FORMAT_VERSION and isinstance(content.get("files"), list)
         return Manifest(content) if shaped and known else None
 
-    def to_bytes(self, complete: bool = True) -> bytes:
-        return to_bytes(self.content | {"complete": complete})
+    def to_bytes(self, crcs: dict[str, int] | None) -> bytes:
+        """Without the CRCs of the weights files, it says that they are not all in place yet."""
+        return to_bytes(self.content | {"complete": crcs is not None, "crc32": crcs or {}})
+
+    def crc(self, name: str) -> int | None:
+        crcs = self.content.get("crc32")
+        crc = crcs.get(name) if isinstance(crcs, dict) else None
+        return crc if isinstance(crc, int) else None
 
     @property
     def names(self) -> list[str]:
         """The files that it lists, less any that would lie outside its folder."""
-        listed = [
-            name for name in (*self.content["weights"], *self.content["files"]) if isinstance(name, str)
-        ]
+        listed = [name for name in (*self.content["weights"], *self.content["files"]) if isinstance(name, str)]
         return [name for name in listed if "\0" not in name and not {"", ".", ".."} & set(name.split("/"))]
 
     def _same(self, other: Manifest, *keys: str) -> bool:
@@ -107,17 +108,11 @@ class Manifest:
         return same_source and self.content["options"] == other.content["options"]
 
     def is_fulfilled_by(self, other: Manifest, folder: Path) -> bool:
-        same = all(
-            self.content[key] == other.content.get(key)
-            for key in ("complete", "options", "layout", "weights")
-        )
+        same = all(self.content[key] == other.content.get(key) for key in ("complete", "options", "layout", "weights"))
         sizes = self.content["weights"].items()
         return (
             same
             and self._same(other, "tag", "step", "fingerprint")
-            and all(
-                os.path.isfile(folder / name) and os.path.getsize(folder / name) == size
-                for name, size in sizes
-            )
+            and all(os.path.isfile(folder / name) and os.path.getsize(folder / name) == size for name, size in sizes)
             and all(os.path.exists(folder / name) for name in self.content["files"])
         )

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from zero2hf.checkpoints import hf_folder
 from zero2hf.containers.files import list_folder, read_small
-from zero2hf.containers.layout import FileLayout
 from zero2hf.engine.publishing import move_into_place, remove, uninterrupted
 from zero2hf.engine.writer import sync_folder
 from zero2hf.errors import CheckpointError, OutputError
@@ -62,14 +61,10 @@ class Replacement:
     stale: list[str]  # to go, with nothing in their place
     is_done: bool
 
-    @property
-    def staged(self) -> dict[str, FileLayout]:
-        manifests = {
-            manifest.NAME: self.manifest.to_bytes(),
-            _UNFINISHED_MANIFEST: self.manifest.to_bytes(False),
-        }
-        small = {name: FileLayout.of_bytes(data) for name, data in (self.changed_files | manifests).items()}
-        return self.folder.weights | small
+    def small_files(self, crcs: dict[str, int]) -> dict[str, bytes]:
+        """What is staged besides the weights, whose CRCs are `crcs`."""
+        finished, unfinished = self.manifest.to_bytes(crcs), self.manifest.to_bytes(None)
+        return self.changed_files | {manifest.NAME: finished, _UNFINISHED_MANIFEST: unfinished}
 
 
 def _stale_adapter(folder: Folder, others: Collection[Path], previous: Manifest | None) -> list[str]:
@@ -90,9 +85,7 @@ def plan_replacement(
     old_weights = list(filter(_is_weights, present))
     stale = [name for name in old_weights if name not in folder.weights]
     # Beside a model, an adapter's config makes transformers load an adapter on top of it.
-    companions = {
-        name.rpartition("adapter_model")[0] + CONFIG_NAME for name in stale if "adapter_model" in name
-    }
+    companions = {name.rpartition("adapter_model")[0] + CONFIG_NAME for name in stale if "adapter_model" in name}
     companions |= {CONFIG_NAME, f"{ADAPTER_FOLDER}/{manifest.NAME}"} if folder.holds_model else set()
     stale += [name for name in present if name in companions and name not in folder.files]
     changed = {name: data for name, data in folder.files.items() if not _says_the_same(path / name, data)}
@@ -111,9 +104,7 @@ def plan_replacement(
             raise OutputError(
                 f"{path} holds other weights ({some(foreign)}). Pass --force to replace them, or choose another folder."
             )
-        touched = [
-            name for name in (*changed, *stale) if not _is_weights(name) and os.path.lexists(path / name)
-        ]
+        touched = [name for name in (*changed, *stale) if not _is_weights(name) and os.path.lexists(path / name)]
         if touched and not ours and os.path.realpath(path) == os.path.realpath(step):
             raise OutputError(
                 f"{path / touched[0]} is the checkpoint's own and would change. Choose another folder, or pass --force."
@@ -135,9 +126,7 @@ def commit(replacements: Sequence[Replacement], stagings: Sequence[Path]) -> Non
             move_into_place(staging / _UNFINISHED_MANIFEST, replacement.folder.path / manifest.NAME)
         if not _is_one_rename(replacements):
             for replacement in reversed(replacements):
-                going = sorted(
-                    replacement.old_weights, key=lambda name: name.rpartition("/")[2] not in _ENTRIES
-                )
+                going = sorted(replacement.old_weights, key=lambda name: name.rpartition("/")[2] not in _ENTRIES)
                 for name in dict.fromkeys((*going, *replacement.stale)):
                     remove(replacement.folder.path / name)
                 for name in (name for name in replacement.stale if "/" in name):
@@ -145,9 +134,7 @@ def commit(replacements: Sequence[Replacement], stagings: Sequence[Path]) -> Non
                         os.rmdir((replacement.folder.path / name).parent)
         for replacement, staging in pairs:
             folder = replacement.folder
-            body = [
-                name for name in (*replacement.changed_files, *folder.weights) if name not in folder.entries
-            ]
+            body = [name for name in (*replacement.changed_files, *folder.weights) if name not in folder.entries]
             for names in (body, folder.entries, [manifest.NAME]):
                 for name in names:
                     move_into_place(staging / name, folder.path / name)

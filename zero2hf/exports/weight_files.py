@@ -39,14 +39,13 @@ def _shard(tensors: Tensors, most_bytes: int) -> list[list[str]]:
     return [*shards, current] if current or not shards else shards
 
 
-def model_files(
-    tensors: Tensors, file_format: str, most_bytes: int, parameters: int | None
-) -> dict[str, FileLayout]:
+def model_files(tensors: Tensors, file_format: str, most_bytes: int, parameters: int | None) -> dict[str, FileLayout]:
     """The last file is the one that loaders look for."""
     stem, shards = _STEMS[file_format], _shard(tensors, most_bytes)
     if len(shards) == 1:
         return {f"{stem}.{file_format}": LAYOUTS[file_format](tensors.values)}
-    files, weight_map = {}, {}
+    files: dict[str, FileLayout] = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file_name = f"{stem}-{number:05}-of-{len(shards):05}.{file_format}"
         files[file_name] = LAYOUTS[file_format]({name: tensors.values[name] for name in names})

@@ -53,9 +53,7 @@ def check_by_names(adapter: AdapterParts) -> None:
             continue
         other = f"{match[1]}{'B' if match[2] == 'A' else 'A'}{match[3] or ''}"
         if other not in adapter.tensors:
-            raise ModelError(
-                f"The checkpoint holds {key} without {other}, which was frozen and left out. Use --raw."
-            )
+            raise ModelError(f"The checkpoint holds {key} without {other}, which was frozen and left out. Use --raw.")
         if match[2] == "B" or document.get("target_parameters") or document.get("use_bdlora"):
             continue
         stem = key.rpartition(".lora_")[0]
@@ -110,9 +108,7 @@ def check_against_peft(adapter: AdapterParts, blueprint: Blueprint) -> bool:
     except (RuntimeError, AttributeError, NotImplementedError):  # its set-up needs real values
         return False
     ours = {
-        key: tensor
-        for key, tensor in (adapter.tensors | adapter.modules).items()
-        if key not in adapter.tied_copies
+        key: tensor for key, tensor in (adapter.tensors | adapter.modules).items() if key not in adapter.tied_copies
     }
     for key, tensor in ours.items():
         if key not in saved:

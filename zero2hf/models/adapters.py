@@ -30,11 +30,14 @@ class AdapterParts:
     config: AdapterConfig
     tensors: dict[str, LazyTensor] = field(default_factory=dict)  # the method's own
     modules: dict[str, LazyTensor] = field(default_factory=dict)  # trained copies of whole modules
-    borrowed: dict[str, bool] = field(
-        default_factory=dict
-    )  # base tensors to save too: is each indispensable?
+    borrowed: dict[str, bool] = field(default_factory=dict)  # base tensors to save too: is each indispensable?
     buffers: set[str] = field(default_factory=set)
     tied_copies: set[str] = field(default_factory=set)
+
+    @property
+    def targets(self) -> list[str]:
+        """The modules that carry LoRA factors."""
+        return sorted({base_name(key.rpartition(".lora_")[0]) for key in self.tensors if ".lora_" in key})
 
     def lends(self, name: str) -> bool:
         return any(base_name(key) == name for key in self.borrowed)
@@ -83,17 +86,18 @@ def _rescue(adapter: AdapterParts, parts: Sorted) -> None:
 
     A frozen `lora_A`, or embeddings that were resized before training, exist nowhere else.
     """
-    entry = (
-        find_entry(adapter.config.origin.parent, ADAPTER_ENTRIES) if adapter.config.in_checkpoint else None
-    )
-    for key, tensor in (read_weights(entry) if entry else {}).items():
+    entry = find_entry(adapter.config.origin.parent, ADAPTER_ENTRIES) if adapter.config.in_checkpoint else None
+    saved = read_weights(entry) if entry else {}
+    same_adapter = adapter.tensors.keys() - adapter.tied_copies <= saved.keys()
+    for key, tensor in saved.items():
         name = base_name(key)
         if key in adapter.tensors or key in adapter.modules or ".modules_to_save." in key:
             continue
         if _METHOD_KEY.search(key):
-            if not tensor.numel:
+            if same_adapter and not tensor.numel:
                 raise _lost(key, adapter.config)
-            adapter.tensors[key] = tensor
+            if same_adapter:
+                adapter.tensors[key] = tensor
             continue
         if ".original_module." not in key:
             adapter.borrowed[key] = ".base_layer." not in key
@@ -107,17 +111,11 @@ def gather_adapter(name: str, config: AdapterConfig, parts: Sorted, rescue: bool
     if any(parsed.attribute == "prompt_encoder" for parsed in weights):
         from zero2hf.models.prompts import prompt_embeddings
 
-        encoder = {
-            parsed.rest[1:]: w.tensor for parsed, w in weights.items() if not parsed.owner and w.tensor
-        }
+        encoder = {parsed.rest[1:]: w.tensor for parsed, w in weights.items() if not parsed.owner and w.tensor}
         adapter.tensors[PROMPT_KEY] = prompt_embeddings(config, encoder)
-        weights = {
-            parsed: weight for parsed, weight in weights.items() if parsed.attribute != "prompt_encoder"
-        }
+        weights = {parsed: weight for parsed, weight in weights.items() if parsed.attribute != "prompt_encoder"}
         _own_tensors(adapter, weights)
-        adapter.modules = {
-            key.replace(PEFT_PREFIX, "base_model.", 1): t for key, t in adapter.modules.items()
-        }
+        adapter.modules = {key.replace(PEFT_PREFIX, "base_model.", 1): t for key, t in adapter.modules.items()}
         return adapter
     _own_tensors(adapter, weights)
     _borrow(adapter, weights, parts)
@@ -154,6 +152,4 @@ def adapter_tensors(
         elif indispensable:
             raise _lost(key, adapter.config)
     values = {key: cast(tensor, forced or FLOAT32) for key, tensor in own.items()}
-    return Tensors(
-        values | {key: cast(tensor, forced or dtype) for key, tensor in whole.items()}, adapter.buffers
-    )
+    return Tensors(values | {key: cast(tensor, forced or dtype) for key, tensor in whole.items()}, adapter.buffers)

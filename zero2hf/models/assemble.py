@@ -53,9 +53,7 @@ class Assembler:
 
     @cached_property
     def _main_config(self) -> dict[str, Any]:
-        config = self._configs.get(self._options.adapter or DEFAULT) or next(
-            iter(self._configs.values()), None
-        )
+        config = self._configs.get(self._options.adapter or DEFAULT) or next(iter(self._configs.values()), None)
         return config.document if config else {}
 
     @cached_property
@@ -70,9 +68,7 @@ class Assembler:
 
         import_modules(self._options.imports)
         code = [origin.parent, *self._sources.folders] if self._options.trust_remote_code else []
-        return find_classes(
-            read_json(origin), code, bool(self._options.imports), self._main_config.get("task_type")
-        )
+        return find_classes(read_json(origin), code, bool(self._options.imports), self._main_config.get("task_type"))
 
     @cached_property
     def _declared_shapes(self) -> dict[str, Shape]:
@@ -102,11 +98,9 @@ class Assembler:
         if not names.parsed:
             self._require_no_adapter_expected(names)
         wants_model = need_model or options.merge_lora or (bool(options.base) and not options.adapter_only)
-        origin = (
-            self._sources.require_config() if wants_model or not names.parsed else self._sources.find_config()
-        )
+        origin = self._sources.require_config() if wants_model or not names.parsed else self._sources.find_config()
         parts, fit = self._sort(checkpoint, names, origin)
-        incomplete = bool(fit.unfilled()) if fit else _looks_incomplete(parts, checkpoint)
+        incomplete = bool(fit.unfilled()) if fit else parts.looks_incomplete(checkpoint.frozen_excluded)
         adapters = [] if options.raw else self._gather(parts, rescue=incomplete)
         trained = _trained_beside(parts, adapters, fit, self._named_extras)
 
@@ -135,18 +129,14 @@ class Assembler:
 
     def _raw(self, checkpoint: Checkpoint, weights: Weights) -> Assembly:
         if self._options.prefix:
-            weights = {
-                name: weight for name, weight in weights.items() if name.startswith(self._options.prefix)
-            }
+            weights = {name: weight for name, weight in weights.items() if name.startswith(self._options.prefix)}
         if self._options.exclude_frozen_parameters:
             weights = raw.only_trained(weights)
         elif not self._options.base:
             raw.warn_of_absent(checkpoint, self._notes)
         tensors = raw.as_trained(weights, self._forced)
         if not tensors.values:
-            raise CheckpointError(
-                f"{checkpoint.location.tag} holds no tensor that these options select. Check them."
-            )
+            raise CheckpointError(f"{checkpoint.location.tag} holds no tensor that these options select. Check them.")
         return Assembly(self._forced or checkpoint.precision, tensors)
 
     def _method_prefixes(self) -> list[str]:
@@ -155,9 +145,7 @@ class Assembler:
             return []
         import peft.mapping
 
-        return [
-            prefix for method in others if (prefix := peft.mapping.PEFT_TYPE_TO_PREFIX_MAPPING.get(method))
-        ]
+        return [prefix for method in others if (prefix := peft.mapping.PEFT_TYPE_TO_PREFIX_MAPPING.get(method))]
 
     def _require_no_adapter_expected(self, names: TrainingNames) -> None:
         options, tag = self._options, self._location.tag
@@ -169,22 +157,16 @@ class Assembler:
             raise ModelError(f"{tag} holds no adapter. Leave out the options that concern one.")
         if self._configs and any(f".{PEFT_PREFIX}" in f".{name}" for name in names.weights):
             origin = next(iter(self._configs.values())).origin
-            raise ModelError(
-                f"{tag} holds no tensor of the adapter in {origin} that is recognised. Use --raw."
-            )
+            raise ModelError(f"{tag} holds no tensor of the adapter in {origin} that is recognised. Use --raw.")
 
-    def _sort(
-        self, checkpoint: Checkpoint, names: TrainingNames, origin: Path | None
-    ) -> tuple[Sorted, Fit | None]:
+    def _sort(self, checkpoint: Checkpoint, names: TrainingNames, origin: Path | None) -> tuple[Sorted, Fit | None]:
         if origin and (classes := self._classes(origin)):
             from zero2hf.models.fitting import Fitter
 
             fitter = Fitter(checkpoint, names, self._options.prefix, self._notes)
             fit = fitter.choose(classes, read_json(origin), self._forced or checkpoint.precision, origin)
             return fit.parts, fit
-        prefix = names.peft_root() or guess_prefix(
-            names.weights, self._options.prefix, self._location.trainer
-        )
+        prefix = names.peft_root() or guess_prefix(names.weights, self._options.prefix, self._location.trainer)
         return names.sort(prefix, lambda name: False), None
 
     def _gather(self, parts: Sorted, rescue: bool) -> list[AdapterParts]:
@@ -207,17 +189,10 @@ class Assembler:
 
     def _check(self, adapters: list[AdapterParts], fit: Fit | None) -> None:
         for adapter in adapters:
-            if adapter.config.origin == self._location.tag and not adapter.config.document.get(
-                "target_modules"
-            ):
-                modules = {base_name(key.rpartition(".lora_")[0]) for key in adapter.tensors}
-                adapter.config.document["target_modules"] = sorted(
-                    modules
-                )  # xtuner works them out as it starts
+            if adapter.config.origin == self._location.tag and not adapter.config.document.get("target_modules"):
+                adapter.config.document["target_modules"] = adapter.targets  # xtuner works them out as it starts
             check_by_names(adapter)
-            targets = (base_name(key.rpartition(".lora_")[0]) for key in adapter.tensors if ".lora_" in key)
-            same_release = fit and not fit.converted and all(map(fit.has_module, targets))
-            checked = fit and same_release and check_against_peft(adapter, fit.blueprint)
+            checked = fit and fit.has_own_names(adapter.targets) and check_against_peft(adapter, fit.blueprint)
             if not checked and adapter.config.method not in METHOD_ATTRIBUTES:
                 raise ModelError(
                     f"{adapter.config.origin} uses the method {adapter.config.method}, whose keys only PEFT can "
@@ -251,9 +226,7 @@ class Assembler:
                 "parent_library": model_class.__module__,
             }
         dtype = self._forced or checkpoint.precision
-        return Adapter(
-            adapter.name, adapter_tensors(adapter, base, dtype, self._options.adapter_dtype), document
-        )
+        return Adapter(adapter.name, adapter_tensors(adapter, base, dtype, self._options.adapter_dtype), document)
 
     def _require_repeatable(self, adapter: AdapterParts) -> None:
         config = adapter.config
@@ -274,29 +247,21 @@ class Assembler:
         for adapter in adapters:
             self._require_repeatable(adapter)
         if trained:
-            self._notes.warn(
-                f"The run also trained {some(trained)}, so this adapter alone is not the trained model."
-            )
+            self._notes.warn(f"The run also trained {some(trained)}, so this adapter alone is not the trained model.")
         if statistics := [name for name in parts.base if name.endswith(".running_mean")]:
             self._notes.warn(
                 f"Training may have changed {some(statistics)}, which an adapter cannot hold. --base keeps them."
             )
         if parts.packed:
-            self._notes.remark(
-                "The base model is quantised in the checkpoint, so the adapter is exported alone."
-            )
+            self._notes.remark("The base model is quantised in the checkpoint, so the adapter is exported alone.")
         elif not self._options.adapter_only:
-            self._notes.remark(
-                "The frozen base model is not in the checkpoint, so the adapter is exported alone."
-            )
+            self._notes.remark("The frozen base model is not in the checkpoint, so the adapter is exported alone.")
         beside = {
             parts.prefix + parts.wrapped[name]: weight
             for name, weight in parts.base.items()
             if weight.role is Role.TRAINED and not weight.tied_to and not any(a.lends(name) for a in adapters)
         }
-        files = {
-            name: data for name, data in self._side_files(None).items() if name != "generation_config.json"
-        }
+        files = {name: data for name, data in self._side_files(None).items() if name != "generation_config.json"}
         return Assembly(
             self._forced or checkpoint.precision,
             adapters=[self._adapter(adapter, parts.tensors, fit, checkpoint) for adapter in adapters],
@@ -307,9 +272,7 @@ class Assembler:
     def _extras(self, leftovers: Weights) -> Tensors:
         extras = raw.as_trained(leftovers, self._forced)
         if unnamed := [name for name in extras.values if not is_named(name, self._named_extras)]:
-            self._notes.warn(
-                f"The export has no place for {some(unnamed)}. They are kept in a file beside it."
-            )
+            self._notes.warn(f"The export has no place for {some(unnamed)}. They are kept in a file beside it.")
         return extras
 
     def _with_model(
@@ -325,11 +288,9 @@ class Assembler:
         merged = adapters[0] if options.merge_lora else None
         outside = _distinct_outside(parts)
         if fit:
-            done = complete_checked(
-                fit, outside, adapters, merged, self._sources, self._named_extras, self._notes
-            )
+            done = complete_checked(fit, outside, adapters, merged, self._sources, self._named_extras, self._notes)
         else:
-            incomplete = _looks_incomplete(parts, checkpoint)
+            incomplete = parts.looks_incomplete(checkpoint.frozen_excluded)
             done = complete_unchecked(
                 parts, outside, merged, incomplete, self._sources, self._named_extras, self._forced
             )
@@ -359,28 +320,21 @@ class Assembler:
                 files["generation_config.json"] = derived
         else:
             document = config_edits.with_dtype(read_json(origin), dtype)
-            files["config.json"] = config_edits.to_bytes(
-                config_edits.untied(document) if done.untied else document
-            )
+            files["config.json"] = config_edits.to_bytes(config_edits.untied(document) if done.untied else document)
             self._warn_unchecked(origin)
         if not has_tokenizer(files):
             self._notes.remark(
                 "No tokenizer was found beside the checkpoint; --config brings one from a folder or the Hub."
             )
         recipe = config_edits.to_bytes(merged.config.document) if merged else b""
-        return Assembly(
-            dtype, done.tensors, done.blueprint, exported, self._extras(done.leftovers), files, recipe
-        )
+        return Assembly(dtype, done.tensors, done.blueprint, exported, self._extras(done.leftovers), files, recipe)
 
     def _holds_changed_base(self, adapter: AdapterParts, parts: Sorted, merging: bool) -> bool:
         """PiSSA and its kin move part of the base into the adapter before training starts."""
         config = adapter.config
         if not config.changes_base:
             return False
-        targets = [
-            f"{base_name(key.rpartition('.lora_')[0])}.weight" for key in adapter.tensors if ".lora_A." in key
-        ]
-        held = [name in parts.tensors for name in targets]
+        held = [f"{module}.weight" in parts.tensors for module in adapter.targets]
         if all(held):
             return True
         if merging or any(held):
@@ -402,37 +356,17 @@ class Assembler:
             if document.get("auto_map")
             else ("--import MODULE checks them against a class of your own")
         )
-        self._notes.warn(
-            f"The tensors keep their training names and were not checked, since {why}. {advice}."
-        )
+        self._notes.warn(f"The tensors keep their training names and were not checked, since {why}. {advice}.")
 
 
-def _looks_incomplete(parts: Sorted, checkpoint: Checkpoint) -> bool:
-    """Whether frozen weights were left out, as far as that shows without a model."""
-    if checkpoint.frozen_excluded or parts.packed or len(parts.tensors) < len(parts.base):
-        return True
-    owners = {name.rpartition(".")[0] for name in parts.base if not name.endswith(".bias")}
-    targets = {
-        parsed.module
-        for parsed in parts.adapter_names
-        if parsed.owner and parsed.attribute != "modules_to_save"
-    }
-    return bool(parts.adapters) and (not targets <= owners or (not targets and len(owners) <= 2))
-
-
-def _trained_beside(
-    parts: Sorted, adapters: list[AdapterParts], fit: Fit | None, extras: Collection[str]
-) -> list[str]:
+def _trained_beside(parts: Sorted, adapters: list[AdapterParts], fit: Fit | None, extras: Collection[str]) -> list[str]:
     """The base model's weights that training changed and that no adapter's file holds."""
     strays = set(fit.strays) if fit else set()
     lent = {base_name(key) for adapter in adapters for key in adapter.borrowed}
     return [
         name
         for name, weight in parts.base.items()
-        if weight.role is Role.TRAINED
-        and name not in strays
-        and name not in lent
-        and not is_named(name, extras)
+        if weight.role is Role.TRAINED and name not in strays and name not in lent and not is_named(name, extras)
     ]
 
 

@@ -40,6 +40,10 @@ class Assembly:
     recipe: bytes = b""  # what decides the values besides the source tensors: a merged adapter's config
 
     @property
+    def buffers(self) -> set[str]:
+        return {name for part in self.parts for name in part.buffers}
+
+    @property
     def parts(self) -> list[Tensors]:
         return [
             *([self.model] if self.model else []),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import re
 import warnings
@@ -35,9 +34,7 @@ def quietly() -> Iterator[None]:
 
 
 class Blueprint:
-    def __init__(
-        self, model_class: Any, config_class: Any, document: Document, dtype: DType, origin: Path
-    ) -> None:
+    def __init__(self, model_class: Any, config_class: Any, document: Document, dtype: DType, origin: Path) -> None:
         self.model_class, self._config_class, self.dtype, self.origin = (
             model_class,
             config_class,
@@ -74,7 +71,7 @@ class Blueprint:
             ) from error
 
     def make_config(self) -> Any:
-        config = self._config_class.from_dict(copy.deepcopy(self.document))
+        config = self._config_class.from_dict(config_edits.as_arguments(self.document))
         for key in config.sub_configs:
             if (section := getattr(config, key, None)) is not None:
                 section.dtype = self.dtype.as_torch
@@ -120,9 +117,7 @@ class Blueprint:
         stand_ins = {}
         for name in self._without_tied_copies(tensors):
             wide = in_fp32(name) and self._meta[name].is_floating_point()
-            stand_ins[name] = trace.stand_in(
-                tensors[name], FLOAT32.as_torch if wide else self._meta[name].dtype
-            )
+            stand_ins[name] = trace.stand_in(tensors[name], FLOAT32.as_torch if wide else self._meta[name].dtype)
         with self._asking_transformers("save"), trace:
             saved = self.conversions.save(stand_ins, like, only)
         sources = {name: trace.lazy(meta) for name, meta in saved.items()}

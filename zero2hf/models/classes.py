@@ -39,9 +39,7 @@ class Classes:
 def import_modules(names: Sequence[str]) -> None:
     """Like `python -m`, this looks in the working folder too."""
     for name in names:
-        folder, module = (
-            os.path.split(os.path.abspath(name[:-3])) if name.endswith(".py") else (os.getcwd(), name)
-        )
+        folder, module = os.path.split(os.path.abspath(name[:-3])) if name.endswith(".py") else (os.getcwd(), name)
         sys.path.insert(0, folder)
         try:
             importlib.invalidate_caches()
@@ -52,7 +50,7 @@ def import_modules(names: Sequence[str]) -> None:
             sys.path.remove(folder)
 
 
-def _subclasses(parent: type) -> Iterator[Any]:
+def _subclasses(parent: Any) -> Iterator[Any]:
     for child in parent.__subclasses__():
         yield child
         yield from _subclasses(child)
@@ -86,9 +84,7 @@ def _remote(auto_map: dict[str, str], name: str | None, folders: Sequence[Path])
     references = {reference for key, reference in auto_map.items() if key.startswith("AutoModel")}
     named = {reference for reference in references if reference.endswith(f".{name}")} or references
     if len(named) > 1:
-        raise ModelError(
-            f"config.json in {folders[0]} does not say which class was trained. Set its architectures."
-        )
+        raise ModelError(f"config.json in {folders[0]} does not say which class was trained. Set its architectures.")
     if not named:
         return None
     model_class = load(named.pop())
@@ -111,11 +107,7 @@ def find_classes(
     by_task = internals.class_names(model_type)
     for_task = by_task.get(_TASKS.get(task or "", ""), [])
     # An adapter that brings a head outranks the config, which is the base model's.
-    if (
-        for_task
-        and name not in for_task
-        and (name is None or task in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"))
-    ):
+    if for_task and name not in for_task and (name is None or task in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")):
         name = for_task[0]
     declared = getattr(transformers, name or "_", None) or getattr(
         transformers, (name or "_").removeprefix("FSDP"), None

@@ -41,11 +41,7 @@ def is_named(name: str, patterns: Collection[str]) -> bool:
 
 
 def _require_named(leftovers: Weights, named: Collection[str], base: Base) -> None:
-    unnamed = [
-        name
-        for name, weight in leftovers.items()
-        if weight.role is Role.TRAINED and not is_named(name, named)
-    ]
+    unnamed = [name for name, weight in leftovers.items() if weight.role is Role.TRAINED and not is_named(name, named)]
     if unnamed:
         raise ModelError(
             f"The model has no place for the trained {some(unnamed)}, while other weights come from {base.folder}. "
@@ -90,11 +86,7 @@ def complete_checked(
     if base and needed and not early and not any(adapter.config.changes_base for adapter in adapters):
         frozen = {name: tensor for name, tensor in own.items() if fit.parts.base[name].role is Role.FROZEN}
         filling.require_same_base(fit.place(frozen), base_tensors, base)
-    copies = {
-        fit.model_name(base_name(key)): t
-        for adapter in reversed(adapters)
-        for key, t in adapter.modules.items()
-    }
+    copies = {fit.model_name(base_name(key)): t for adapter in reversed(adapters) for key, t in adapter.modules.items()}
     stand_ins = {name: tensor for name, tensor in copies.items() if name}
     tensors = filling.fill(fit, fit.place(own), base_tensors, stand_ins, base if needed else None)
     leftovers = filling.sort_strays(fit, lambda name: is_named(name, named), notes) | outside
@@ -107,9 +99,7 @@ def complete_checked(
         assert merged and target
         tensors[target] = apply_patch(patch, name, tensors.get(target), merged)
     blueprint = filling.follow_ties(fit.blueprint, tensors, notes)
-    saved = blueprint.save(
-        tensors, like=[*fit.converted, *(base.tensors if base else ())], only=base is not None
-    )
+    saved = blueprint.save(tensors, like=[*fit.converted, *(base.tensors if base else ())], only=base is not None)
     placed = set(fit.direct.values()) | set(fit.place(own))
     by_training_name = {name: tensor for name, tensor in tensors.items() if name not in placed} | own
     by_training_name |= {name: tensors[target] for name, target in fit.direct.items() if target in tensors}
@@ -119,9 +109,7 @@ def complete_checked(
 def _fill_unchecked(parts: Sorted, leftovers: Weights, sources: Sources, named: Collection[str]) -> Weights:
     base = sources.base(needed=True)
     if base is None:
-        absent = (
-            some(sorted({*parts.base.keys() - parts.tensors.keys(), *parts.packed})) or "any that were frozen"
-        )
+        absent = some(sorted({*parts.base.keys() - parts.tensors.keys(), *parts.packed})) or "any that were frozen"
         raise ModelError(f"The checkpoint was saved without some weights ({absent}). Pass --base, or --raw.")
     weights = {name: Weight(tensor, Role.FROZEN, tensor.dtype) for name, tensor in base.tensors.items()}
     for name, weight in parts.base.items():
@@ -132,18 +120,14 @@ def _fill_unchecked(parts: Sorted, leftovers: Weights, sources: Sources, named: 
                 "checkpoint. Give --base the model that training started from."
             )
         if theirs is None and weight.tensor is None:
-            raise ModelError(
-                f"Neither the checkpoint nor {base.folder} holds {name}. Check --base and --prefix."
-            )
+            raise ModelError(f"Neither the checkpoint nor {base.folder} holds {name}. Check --base and --prefix.")
         if theirs is None and weight.role is Role.TRAINED:
             leftovers[parts.prefix + name] = weight
         else:
             weights[name] = weight if weight.tensor or not theirs else theirs
     targets = {parsed.module for parsed in parts.adapter_names if parsed.attribute.startswith("lora_")}
     if unknown := sorted(targets - {name.rpartition(".")[0] for name in weights}):
-        raise ModelError(
-            f"{base.folder} has no weights for the adapter's {some(unknown)}. Check --base and --prefix."
-        )
+        raise ModelError(f"{base.folder} has no weights for the adapter's {some(unknown)}. Check --base and --prefix.")
     _require_named(leftovers, named, base)
     return weights
 

@@ -17,6 +17,14 @@ def to_bytes(document: Document) -> bytes:
     return (json.dumps(document, indent=2, sort_keys=True) + "\n").encode()
 
 
+def as_arguments(document: Document) -> Document:
+    """A copy for a config class. Transformers 5 writes infinity and NaN as `{"__float__": ...}`."""
+    arguments: Document = json.loads(
+        json.dumps(document), object_hook=lambda item: float(item["__float__"]) if list(item) == ["__float__"] else item
+    )
+    return arguments
+
+
 def _sections(document: Document) -> Iterator[Document]:
     yield document
     for key, value in list(document.items()):
@@ -75,9 +83,7 @@ def with_legacy_rope(document: Document) -> Document:
                 "rotary_emb_base": rope["rope_theta"],
                 "rotary_pct": rope.get("partial_rotary_factor", 1.0),
             }
-        scaling = {
-            key: value for key, value in rope.items() if key not in ("rope_theta", "partial_rotary_factor")
-        }
+        scaling = {key: value for key, value in rope.items() if key not in ("rope_theta", "partial_rotary_factor")}
         if scaling not in ({}, {"rope_type": "default"}):
             section["rope_scaling"] = scaling
     return edited

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import permutations
 
 from zero2hf.checkpoints.checkpoint import Role, Weights
 from zero2hf.engine.compare import same_values, share_differing
@@ -24,13 +25,9 @@ def load_base(blueprint: Blueprint, base: Base) -> Named:
     """The base's tensors under the model's names, with its redundant copies of tied weights tied again."""
     patterns = set(map(layer_pattern, blueprint.shapes))
     for name in base.tensors:
-        beyond = blueprint.conversions.target(name) is None and not internals.ignored_on_load(
-            blueprint.model, name
-        )
+        beyond = blueprint.conversions.target(name) is None and not internals.ignored_on_load(blueprint.model, name)
         if beyond and layer_pattern(blueprint.conversions.renamed(name)) in patterns:
-            raise ModelError(
-                f"{base.folder} holds {name}, so it is deeper than the trained model. {_RIGHT_BASE}"
-            )
+            raise ModelError(f"{base.folder} holds {name}, so it is deeper than the trained model. {_RIGHT_BASE}")
     tensors = blueprint.load(base.tensors)
     for tie in blueprint.ties:
         distinct: list[LazyTensor] = []
@@ -43,9 +40,7 @@ def load_base(blueprint: Blueprint, base: Base) -> Named:
 def require_same_base(frozen: Named, base_tensors: Named, base: Base) -> None:
     """Frozen weights that both hold are a witness of whether this is the base that training used."""
     both = [
-        name
-        for name, tensor in frozen.items()
-        if name in base_tensors and base_tensors[name].shape == tensor.shape
+        name for name, tensor in frozen.items() if name in base_tensors and base_tensors[name].shape == tensor.shape
     ]
     matrices = [name for name in both if len(frozen[name].shape) > 1][:4]
     if matrices and all(share_differing(frozen[name], base_tensors[name]) > 0.5 for name in matrices):
@@ -58,14 +53,14 @@ def fill(fit: Fit, own: Named, base_tensors: Named, stand_ins: Named, base: Base
     """`stand_ins` are an adapter's trained copies, for modules that the base lacks or has at another size."""
     blueprint = fit.blueprint
     tensors = dict(own)
+    trained = {fit.model_name(name) for name, weight in fit.parts.base.items() if weight.role is Role.TRAINED}
     for tie in blueprint.ties:
-        for name in tie:
-            # A trained twin counts unless the base shows that the two were different all along.
-            twins = (
-                t for t in tie if t in own and base_tensors.get(name, None) in (None, base_tensors.get(t))
-            )
-            if name not in tensors and (twin := next(twins, None)):
-                tensors[name] = own[twin]
+        for name, twin in permutations(tie, 2):
+            apart_in_base = len({base_tensors[n] for n in (name, twin) if n in base_tensors}) > 1
+            # Had a trained head been tied, the checkpoint would hold it under the embedding's name.
+            apart_in_training = twin in trained and name in base_tensors and tie.index(name) < tie.index(twin)
+            if twin in own and not apart_in_base and not apart_in_training:
+                tensors.setdefault(name, own[twin])
     for name in blueprint.shapes.keys() - tensors.keys():
         if name in base_tensors and base_tensors[name].shape == blueprint.shapes[name]:
             tensors[name] = base_tensors[name]
@@ -75,8 +70,8 @@ def fill(fit: Fit, own: Named, base_tensors: Named, stand_ins: Named, base: Base
             tensors[alias] = tensors[first]
     tensors = stand_ins | tensors
     for tie in blueprint.ties:
-        if twin := next(filter(tensors.__contains__, tie), None):
-            tensors = dict.fromkeys(tie, tensors[twin]) | tensors
+        if present := next(filter(tensors.__contains__, tie), None):
+            tensors = dict.fromkeys(tie, tensors[present]) | tensors
 
     missing = [name for name in blueprint.required if name not in tensors]
     if base and (misfit := next(filter(base_tensors.__contains__, missing), None)):
@@ -86,11 +81,7 @@ def fill(fit: Fit, own: Named, base_tensors: Named, stand_ins: Named, base: Base
         )
     if missing:
         where = f"neither the checkpoint nor {base.folder} holds" if base else "the checkpoint lacks"
-        advice = (
-            _RIGHT_BASE
-            if base
-            else "If they were frozen and left out, pass --base; otherwise check --config."
-        )
+        advice = _RIGHT_BASE if base else "If they were frozen and left out, pass --base; otherwise check --config."
         if fit.strays or fit.parts.outside:
             advice += (
                 f" It has no place for {some([*fit.strays, *fit.parts.outside])}: see --prefix, and "
@@ -117,11 +108,7 @@ def follow_ties(blueprint: Blueprint, tensors: Named, notes: Notes) -> Blueprint
     if not (ties := broken(blueprint)):
         return blueprint
     untied = blueprint.with_document(config_edits.untied(blueprint.document))
-    if (
-        not broken(untied)
-        and not blueprint.tie_changes_forward
-        and untied.shapes.keys() == blueprint.shapes.keys()
-    ):
+    if not broken(untied) and not blueprint.tie_changes_forward and untied.shapes.keys() == blueprint.shapes.keys():
         notes.remark(f"{' and '.join(ties[0])} differ, so the config no longer ties them.")
         return untied
     if internals.CONVERTS_ON_LOAD:  # this release leaves untied what it finds to differ

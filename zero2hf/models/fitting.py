@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,12 +54,15 @@ class Fit:
         renamed = renamed or self.blueprint.conversions.renamed(name)
         return renamed if renamed in self.blueprint.shapes else None
 
-    def has_module(self, name: str) -> bool:
-        try:
-            self.blueprint.model.get_submodule(name)
-        except AttributeError:
-            return False
-        return True
+    def has_own_names(self, modules: Iterable[str]) -> bool:
+        """Whether this release of transformers names the model, and `modules` in it, as training did."""
+        absent = set(modules) - {name for name, _ in self.blueprint.model.named_modules(remove_duplicate=False)}
+        if lost := sorted(name for name in absent if not self.blueprint.conversions.target(f"{name}.weight")):
+            raise ModelError(
+                f"The adapter sits on {some(lost)}, which {self.blueprint.name} lacks as {self.blueprint.origin} "
+                "describes it. Check --config and --prefix, or pass --no-model-check."
+            )
+        return not absent and not self.converted
 
     def unfilled(self) -> list[str]:
         """What the model needs and the checkpoint has no values for."""
@@ -79,11 +82,7 @@ class Fit:
     @property
     def accounted(self) -> int:
         saved = (parsed for parsed in self.parts.adapter_names if parsed.attribute == "modules_to_save")
-        return (
-            len(self.direct)
-            + len(self.converted)
-            + sum(bool(self.model_name(p.module + p.rest)) for p in saved)
-        )
+        return len(self.direct) + len(self.converted) + sum(bool(self.model_name(p.module + p.rest)) for p in saved)
 
 
 def _is_transposed(found: Shape, expected: Shape) -> bool:
@@ -91,14 +90,13 @@ def _is_transposed(found: Shape, expected: Shape) -> bool:
 
 
 class Fitter:
-    def __init__(
-        self, checkpoint: Checkpoint, names: TrainingNames, prefix: str | None, notes: Notes
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, names: TrainingNames, prefix: str | None, notes: Notes) -> None:
         self._checkpoint, self._names, self._prefix, self._notes = checkpoint, names, prefix, notes
 
     def _try(self, blueprint: Blueprint) -> Fit:
         prefix = match_prefix(
             self._names.evidence(),
+            self._names.weights,
             blueprint.shapes,
             lambda name: blueprint.conversions.target(name) is not None,
             self._prefix or self._names.peft_root(),
@@ -119,9 +117,7 @@ class Fitter:
             fits = []
             for model_class in classes.alternatives():
                 try:
-                    fits.append(
-                        self._try(Blueprint(model_class, classes.config_class, document, dtype, origin))
-                    )
+                    fits.append(self._try(Blueprint(model_class, classes.config_class, document, dtype, origin)))
                 except ModelError:
                     continue
             better = [fit for fit in fits if fit.accounted > (declared.accounted if declared else -1)]
@@ -131,9 +127,7 @@ class Fitter:
             raise ModelError(f"No class of transformers can be built from {origin}. Pass --no-model-check.")
         named = some(document.get("architectures") or ())
         if named and named != best.blueprint.name:
-            self._notes.warn(
-                f"{origin} says {named}, but the checkpoint is a {best.blueprint.name}: exported as one."
-            )
+            self._notes.warn(f"{origin} says {named}, but the checkpoint is a {best.blueprint.name}: exported as one.")
         return best
 
     @staticmethod

@@ -27,9 +27,7 @@ def _keywords(node: ast.AST | None) -> dict[str, ast.AST]:
 def _from_xtuner(text: str) -> Hints:
     """mmengine pickles its config as Python source. It is parsed, never run."""
     body = ast.parse(text).body
-    names = {
-        t.id: s.value for s in body if isinstance(s, ast.Assign) for t in s.targets if isinstance(t, ast.Name)
-    }
+    names = {t.id: s.value for s in body if isinstance(s, ast.Assign) for t in s.targets if isinstance(t, ast.Name)}
 
     def value(node: ast.AST) -> Any:
         return ast.literal_eval(names.get(node.id, node) if isinstance(node, ast.Name) else node)

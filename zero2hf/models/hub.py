@@ -42,9 +42,7 @@ def fetch_folder(name: str, files: Sequence[str], weights: bool, revision: str |
     if folder := local_folder(name):
         return folder
     if not _HUB_ID.fullmatch(name):
-        raise ModelError(
-            f"{name} does not exist. Give the model's folder or its Hub id with --base or --config."
-        )
+        raise ModelError(f"{name} does not exist. Give the model's folder or its Hub id with --base or --config.")
     from huggingface_hub import snapshot_download
 
     try:

@@ -136,9 +136,7 @@ class Converter(Renamer):
 
     def _route(self, name: str, transforms: list[Any], convert: bool = True) -> tuple[str, str | None]:
         renamings = [entry for entry in transforms if isinstance(entry, self._core.WeightRenaming)]
-        converters = [
-            entry for entry in transforms if convert and isinstance(entry, self._core.WeightConverter)
-        ]
+        converters = [entry for entry in transforms if convert and isinstance(entry, self._core.WeightConverter)]
         prefix = self.model.base_model_prefix
         target, pattern = self._core.rename_source_key(name, renamings, converters, prefix, self.names)
         return (name, None) if target not in self.names and name in self.names else (target, pattern)

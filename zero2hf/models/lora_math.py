@@ -26,9 +26,7 @@ def _matrix(tensor: LazyTensor) -> LazyTensor:
     return reshape(tensor, (tensor.shape[0], math.prod(tensor.shape[1:])))
 
 
-def add_update(
-    weight: LazyTensor, a: LazyTensor, b: LazyTensor, scale: float, transposed: bool
-) -> LazyTensor:
+def add_update(weight: LazyTensor, a: LazyTensor, b: LazyTensor, scale: float, transposed: bool) -> LazyTensor:
     """`weight + scale * b @ a`; `transposed` where the weight is stored as (in, out)."""
     left, right = _matrix(b), _matrix(a)
     if transposed:
@@ -42,9 +40,7 @@ def add_update(
     return RowWise(weight, add, left, right)
 
 
-def add_expert_updates(
-    weight: LazyTensor, a: LazyTensor, b: LazyTensor, scale: float, transposed: bool
-) -> LazyTensor:
+def add_expert_updates(weight: LazyTensor, a: LazyTensor, b: LazyTensor, scale: float, transposed: bool) -> LazyTensor:
     """For fused experts, PEFT stacks each expert's `a` by rows and interleaves the columns of `b`."""
     experts = weight.shape[0]
     rank = a.shape[0] // experts
@@ -69,9 +65,7 @@ def normalise(weight: LazyTensor, magnitude: LazyTensor, transposed: bool) -> La
         raise ValueError(f"{magnitude.numel} magnitudes do not fit a weight of {weight.shape}")
     magnitude = reshape(magnitude, (magnitude.numel,))
     if transposed:
-        return RowWise(
-            weight, lambda rows, _, wanted, norms: rows.mul_(wanted / norms), magnitude, ColumnNorms(weight)
-        )
+        return RowWise(weight, lambda rows, _, wanted, norms: rows.mul_(wanted / norms), magnitude, ColumnNorms(weight))
     return RowWise(
         weight, lambda rows, which, wanted: rows.mul_((wanted[which] / rows.norm(dim=1))[:, None]), magnitude
     )
@@ -84,9 +78,7 @@ def add_scaled(bias: LazyTensor, update: LazyTensor, scale: float) -> LazyTensor
 
 
 def replace_rows(weight: LazyTensor, indices: Sequence[int], rows: LazyTensor) -> LazyTensor:
-    if rows.shape != (len(set(indices)), *weight.shape[1:]) or not all(
-        0 <= i < weight.shape[0] for i in indices
-    ):
+    if rows.shape != (len(set(indices)), *weight.shape[1:]) or not all(0 <= i < weight.shape[0] for i in indices):
         raise ValueError(f"{rows.shape[0]} trained tokens do not fit the indices in the config")
     parts, done = [], 0
     for position, index in sorted(enumerate(indices), key=lambda pair: pair[1]):

@@ -66,7 +66,8 @@ class _Merge:
             return None
         if self.fit is None:
             raise ModelError(
-                f"{self.adapter.config.origin} uses target_parameters, whose merge needs a model that transformers knows."
+                f"{self.adapter.config.origin} uses target_parameters, whose merge needs the model's class. "
+                "Pass --import or --trust-remote-code, or leave out --merge-lora."
             )
         try:
             parameters = self.fit.blueprint.model.get_submodule(module).named_parameters(recurse=False)
@@ -74,9 +75,7 @@ class _Merge:
             return None
         names = [f"{module}.{name}" for name, _ in parameters]
         chosen = [name for name in names if any(f".{name}".endswith(f".{target}") for target in targets)]
-        wrappers = sorted(
-            (other for other in self.stems if base_name(other) == module), key=len, reverse=True
-        )
+        wrappers = sorted((other for other in self.stems if base_name(other) == module), key=len, reverse=True)
         if chosen and len(chosen) != len(wrappers):
             raise misfit(self.adapter.config, f"its target_parameters do not match the factors of {module}")
         return chosen[wrappers.index(stem)] if chosen else None
@@ -98,9 +97,7 @@ class _Merge:
     def _apply(self, stem: str, name: str, scale: float, weight: LazyTensor) -> LazyTensor:
         tensors = self.adapter.tensors
         embedding = f"{stem}.lora_embedding_A" in tensors
-        a, b = (
-            tensors[f"{stem}.lora_embedding_{f}" if embedding else f"{stem}.lora_{f}.weight"] for f in "AB"
-        )
+        a, b = (tensors[f"{stem}.lora_embedding_{f}" if embedding else f"{stem}.lora_{f}.weight"] for f in "AB")
         transposed = embedding or self._is_transposed(name, weight, a, b)
         if len(weight.shape) == 3 and len(a.shape) == 2:
             return lora_math.add_expert_updates(weight, a, b, scale, transposed)

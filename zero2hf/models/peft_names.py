@@ -19,6 +19,7 @@ METHOD_ATTRIBUTES = {
     **dict.fromkeys(("PROMPT_TUNING", "PREFIX_TUNING", "P_TUNING"), "prompt_encoder"),
 }
 _KNOWN = "|".join({*METHOD_ATTRIBUTES.values(), "modules_to_save"})
+_PROMPT_WEIGHTS = re.compile(r"\.(embedding|transform|mlp_head|lstm_head)\.")
 _WRAPPERS = frozenset({"base_layer", "original_module", "token_adapter"})
 
 
@@ -51,7 +52,9 @@ def adapter_pattern(more_prefixes: Collection[str] = ()) -> re.Pattern[str]:
 
 def parse(name: str, pattern: re.Pattern[str]) -> AdapterName | None:
     match = pattern.fullmatch(name)
-    return AdapterName(*match.groups()) if match else None
+    if match is None or (match[2] == "prompt_encoder" and not _PROMPT_WEIGHTS.match(match[4])):  # SAM has its own
+        return None
+    return AdapterName(*match.groups())
 
 
 def unwrapped(name: str) -> str:

@@ -27,9 +27,7 @@ def _prefixes(name: str) -> Iterator[str]:
 
 def _several(candidates: Collection[str]) -> ModelError:
     listed = ", ".join(f"'{prefix}'" for prefix in sorted(candidates))
-    return ModelError(
-        f"Several parts of the checkpoint could be the model: {listed}. Choose one with --prefix."
-    )
+    return ModelError(f"Several parts of the checkpoint could be the model: {listed}. Choose one with --prefix.")
 
 
 def _within(names: Collection[str], given: str | None) -> list[str]:
@@ -42,6 +40,7 @@ def _within(names: Collection[str], given: str | None) -> list[str]:
 
 def match_prefix(
     names: Mapping[str, Weight],
+    all_names: Collection[str],
     direct: Collection[str],
     converted: Callable[[str], bool],
     given: str | None,
@@ -60,7 +59,7 @@ def match_prefix(
             if rest in direct or converted(rest):
                 matched.setdefault(prefix, []).append(name)
     if not matched:
-        return given or ""
+        return guess_prefix(all_names, given, trainer)
 
     def trained(prefix: str) -> bool:
         return any(names[name].role is Role.TRAINED for name in matched[prefix])
@@ -73,9 +72,7 @@ def match_prefix(
     candidates = ranked[:1]
     for prefix in ranked[1:]:
         apart = not any(set(matched[prefix]) & set(matched[other]) for other in candidates)
-        serious = 2 * len(matched[prefix]) >= len(matched[ranked[0]]) or (
-            trained(prefix) and not trained(ranked[0])
-        )
+        serious = 2 * len(matched[prefix]) >= len(matched[ranked[0]]) or (trained(prefix) and not trained(ranked[0]))
         if (
             apart
             and serious
@@ -99,9 +96,7 @@ def guess_prefix(names: Collection[str], given: str | None, trainer: Trainer) ->
     inside = _within(names, given)
     if given is None and trainer.prefix and any(name.startswith(trainer.prefix) for name in inside):
         return guess_prefix(names, trainer.prefix, trainer)
-    wrapped = {
-        name[: name.index(PEFT_PREFIX)] + PEFT_PREFIX for name in inside if f".{PEFT_PREFIX}" in f".{name}"
-    }
+    wrapped = {name[: name.index(PEFT_PREFIX)] + PEFT_PREFIX for name in inside if f".{PEFT_PREFIX}" in f".{name}"}
     if given is not None and given.endswith(PEFT_PREFIX):
         return given
     if given is None and not wrapped and trainer.wraps:

@@ -37,9 +37,7 @@ def prompt_embeddings(config: AdapterConfig, weights: Mapping[str, LazyTensor]) 
     width = settings.token_dim * (2 * settings.num_layers if config.method == "PREFIX_TUNING" else 1)
 
     def encode(*values: torch.Tensor) -> torch.Tensor:
-        encoder.load_state_dict(
-            {name: value.float() for name, value in zip(weights, values, strict=True)}, assign=True
-        )
+        encoder.load_state_dict({name: value.float() for name, value in zip(weights, values, strict=True)}, assign=True)
         with torch.no_grad():
             output: torch.Tensor = encoder(torch.arange(tokens)[None])
         return output

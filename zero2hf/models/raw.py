@@ -30,9 +30,7 @@ def only_trained(weights: Weights) -> Weights:
 def warn_of_absent(checkpoint: Checkpoint, notes: Notes) -> None:
     absent = [name for name, weight in checkpoint.weights.items() if weight.tensor is None]
     if checkpoint.frozen_excluded:
-        notes.warn(
-            "The checkpoint was saved without frozen parameters, so the output has none. --base fills them in."
-        )
+        notes.warn("The checkpoint was saved without frozen parameters, so the output has none. --base fills them in.")
     elif absent:
         notes.warn(
             f"The checkpoint has no values for {count(len(absent), 'tensor')}: {some(absent)}. --base fills them in."

@@ -74,9 +74,7 @@ def collect_side_files(folders: Sequence[Path]) -> dict[str, bytes]:
 
 
 def has_tokenizer(files: Iterable[str]) -> bool:
-    return any(
-        fnmatch(name, pattern) for name in files for pattern in (*_TOKENIZER, "*processor_config.json")
-    )
+    return any(fnmatch(name, pattern) for name in files for pattern in (*_TOKENIZER, "*processor_config.json"))
 
 
 def _auto_map_modules(files: dict[str, bytes]) -> Iterator[str]:

@@ -27,9 +27,7 @@ class Base:
 class Sources:
     """`named` is the base model that the checkpoint itself mentions. It is fetched only when it is needed."""
 
-    def __init__(
-        self, location: Location, options: Options, named: str | None, revision: str | None, notes: Notes
-    ):
+    def __init__(self, location: Location, options: Options, named: str | None, revision: str | None, notes: Notes):
         self._location, self._options, self._notes = location, options, notes
         self.named, self._revision = named, revision
         self._files = [*HUB_PATTERNS, *(["*.py"] if options.trust_remote_code else [])]
@@ -48,9 +46,7 @@ class Sources:
             path = Path(self._options.config).expanduser()
             path = path if os.path.isfile(path) else self._given / "config.json"
             if not os.path.isfile(path):
-                raise ModelError(
-                    f"{self._given} has no config.json. Give --config the model's folder or Hub id."
-                )
+                raise ModelError(f"{self._given} has no config.json. Give --config the model's folder or Hub id.")
             return path
         for folder in (*self._near, *filter(None, [self._base])):
             # A run folder may hold the config of something else, DeepSpeed's own for one.
@@ -77,9 +73,7 @@ class Sources:
         paths = (root / os.path.expanduser(self.named) for root in roots)
         found = {os.path.realpath(path): path for path in paths if os.path.isfile(path / "config.json")}
         if len(found) > 1:
-            self._notes.warn(
-                f"The base model '{self.named}' could be any of {', '.join(found)}, so none is used."
-            )
+            self._notes.warn(f"The base model '{self.named}' could be any of {', '.join(found)}, so none is used.")
             return None
         return next(iter(found.values()), None) or hub.cached_folder(self.named, self._revision)
 
@@ -113,9 +107,7 @@ class Sources:
             return None
         base = read_base(folder)
         if needed and base is None:
-            raise ModelError(
-                f"{folder} has no weights to fill in the frozen ones. Give --base the whole base model."
-            )
+            raise ModelError(f"{folder} has no weights to fill in the frozen ones. Give --base the whole base model.")
         if needed and _is_quantised(folder):
             raise ModelError(f"The base model in {folder} is quantised. Give --base the unquantised model.")
         return base

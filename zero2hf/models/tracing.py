@@ -28,9 +28,9 @@ _COPIES = {"clone", "_to_copy", "contiguous", "_unsafe_view", "view_copy"}
 _ZEROS = {"zeros", "new_zeros", "zeros_like"}
 
 
-class Trace(DispatchMode):
+class Trace(DispatchMode):  # type: ignore[no-untyped-call]
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         # By storage: a tensor that keeps its identity from being reused, and its content in memory order.
         self._storages: dict[Hashable, tuple[torch.Tensor, LazyTensor]] = {}
 
@@ -57,16 +57,14 @@ class Trace(DispatchMode):
             if not isinstance(meta, torch.Tensor) or not meta.is_meta:
                 continue
             if storage_identity(meta) not in self._storages:
-                in_memory_order = sorted(range(meta.ndim), key=lambda axis: -meta.stride(axis))
+                in_memory_order = sorted(range(meta.ndim), key=meta.stride().__getitem__, reverse=True)
                 content = permute(self._follow(name, args, kwargs, meta), *in_memory_order)
                 self._storages[storage_identity(meta)] = meta, content
             elif name.endswith("_") and torch.Tag.inplace_view not in func.tags and name != "detach_":
                 raise self._unsupported(name)
         return result
 
-    def _follow(
-        self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: torch.Tensor
-    ) -> LazyTensor:
+    def _follow(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: torch.Tensor) -> LazyTensor:
         if name in _COPIES and args[0].is_meta:
             return self.lazy(args[0])
         if name in _ZEROS:

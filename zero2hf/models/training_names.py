@@ -35,9 +35,7 @@ def clean_names(weights: Weights) -> Weights:
         tied_to = weight.tied_to and without_wrappers(weight.tied_to)
         other = cleaned.setdefault(without_wrappers(name), replace(weight, tied_to=tied_to))
         if other.tensor is not weight.tensor:
-            raise CheckpointError(
-                f"{name} differs from another tensor of the same name under a wrapper. Use --raw."
-            )
+            raise CheckpointError(f"{name} differs from another tensor of the same name under a wrapper. Use --raw.")
     return cleaned
 
 
@@ -60,16 +58,21 @@ class Sorted:
     def adapter_names(self) -> list[AdapterName]:
         return [name for tensors in self.adapters.values() for name in tensors]
 
+    def looks_incomplete(self, frozen_excluded: bool) -> bool:
+        """Whether frozen weights were left out, as far as that shows without a model."""
+        if frozen_excluded or self.packed or len(self.tensors) < len(self.base):
+            return True
+        owners = {name.rpartition(".")[0] for name in self.base if not name.endswith(".bias")}
+        targets = {name.module for name in self.adapter_names if name.owner and name.attribute != "modules_to_save"}
+        # Prompt learning has no targets; without its base, at most a tied embedding and head are left.
+        return bool(self.adapters) and (not targets <= owners or (not targets and len(owners) <= 2))
+
     @cached_property
     def _wrappers(self) -> dict[str, str]:
         """Where PEFT moved each module that it wrapped."""
         by_depth = sorted(self.adapter_names, key=lambda name: len(name.owner))
         inner = {"modules_to_save": "original_module."}
-        return {
-            name.module: name.owner + inner.get(name.attribute, "base_layer.")
-            for name in by_depth
-            if name.owner
-        }
+        return {name.module: name.owner + inner.get(name.attribute, "base_layer.") for name in by_depth if name.owner}
 
     def training_name(self, name: str) -> str:
         """The name that a tensor of the base model has, or would have, under PEFT's wrappers."""
@@ -88,11 +91,7 @@ class TrainingNames:
 
     def evidence(self) -> Weights:
         """The base model's names that the checkpoint vouches for, with those that an adapter implies."""
-        names = {
-            peft_names.unwrapped(name): weight
-            for name, weight in self.weights.items()
-            if name not in self.parsed
-        }
+        names = {peft_names.unwrapped(name): weight for name, weight in self.weights.items() if name not in self.parsed}
         for name, parsed in self.parsed.items():
             leaf = parsed.rest if parsed.attribute == "modules_to_save" else ".weight"
             if parsed.attribute != _PROMPT_ENCODER and (self.weights[name].role is Role.TRAINED):

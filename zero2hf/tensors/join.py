@@ -32,9 +32,7 @@ class Join(LazyTensor):
 
     def __init__(self, parts: Sequence[LazyTensor], axis: int) -> None:
         before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
-        if any(
-            len(p.shape) <= axis or (p.shape[:axis], p.shape[axis + 1 :]) != (before, after) for p in parts
-        ):
+        if any(len(p.shape) <= axis or (p.shape[:axis], p.shape[axis + 1 :]) != (before, after) for p in parts):
             raise ValueError(f"cannot join the shapes {sorted({p.shape for p in parts})} on axis {axis}")
         length = sum(part.shape[axis] for part in parts)
         super().__init__(widest({part.dtype for part in parts}), (*before, length, *after))

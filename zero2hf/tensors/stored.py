@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from zero2hf.tensors.dtypes import DType
+from zero2hf.tensors.dtypes import UINT8, DType
 from zero2hf.tensors.lazy import LazyTensor, Loader
 from zero2hf.tensors.storage import Read, Storage
 
@@ -40,6 +40,10 @@ class Stored(_InFiles):
             raise ValueError(f"a tensor reaches beyond its storage {storage.name}")
         self.storage, self.offset = storage, offset
 
+    @staticmethod
+    def of_bytes(storage: Storage) -> Stored:
+        return Stored(storage, UINT8, (storage.nbytes,))
+
     def reads(self, start: int, stop: int) -> Iterator[Read]:
         itemsize = self.dtype.itemsize
         yield Read((self.storage,), (self.offset + start) * itemsize, (stop - start) * itemsize)
@@ -50,9 +54,7 @@ class Striped(_InFiles):
 
     __slots__ = ("offset", "storages", "stripe")
 
-    def __init__(
-        self, storages: tuple[Storage, ...], dtype: DType, shape: Sequence[int], offset: int
-    ) -> None:
+    def __init__(self, storages: tuple[Storage, ...], dtype: DType, shape: Sequence[int], offset: int) -> None:
         super().__init__(dtype, shape)
         self.storages, self.offset = storages, offset
         self.stripe = -(-self.numel // len(storages))
@@ -66,7 +68,5 @@ class Striped(_InFiles):
             rank, inside = divmod(start, self.stripe)
             length = min(self.stripe - inside, stop - start)
             ranks = (stop - start) // self.stripe if length == self.stripe else 1
-            yield Read(
-                self.storages[rank : rank + ranks], (self.offset + inside) * itemsize, length * itemsize
-            )
+            yield Read(self.storages[rank : rank + ranks], (self.offset + inside) * itemsize, length * itemsize)
             start += ranks * length

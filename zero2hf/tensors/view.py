@@ -82,9 +82,7 @@ class View(LazyTensor):
             axis = next(a for a, step in enumerate(dense) if start % step == 0 and step <= stop - start)
             length = min(self._sizes[axis] - index[axis], (stop - start) // dense[axis])
             source = self.offset + sum(i * step for i, step in zip(index, self._steps, strict=True))
-            yield from self._halve(
-                _Box(source, start, (*[1] * axis, length, *self._sizes[axis + 1 :])), dense
-            )
+            yield from self._halve(_Box(source, start, (*[1] * axis, length, *self._sizes[axis + 1 :])), dense)
             start += length * dense[axis]
 
     def _halve(self, box: _Box, dense: Shape) -> Iterator[_Box]:
@@ -107,7 +105,7 @@ def strided(base: LazyTensor, shape: Sequence[int], strides: Sequence[int], offs
     if offset + _extent(shape, strides) > base.numel:
         raise ValueError("a tensor reaches beyond its storage")
     if isinstance(base, View) and base.is_contiguous:
-        base, offset = base.base, base.offset + offset
+        return strided(base.base, shape, strides, base.offset + offset)
     view = View(base, shape, strides, offset)
     if view.is_contiguous and isinstance(base, Stored):
         return Stored(base.storage, base.dtype, shape, base.offset + offset)

@@ -31,9 +31,7 @@ def unmet_need(case: Case) -> str | None:
     for name in case.needs:
         if not importlib.util.find_spec(name):
             return name
-    if "trl" in case.needs and not hasattr(
-        importlib.import_module("trl"), "AutoModelForCausalLMWithValueHead"
-    ):
+    if "trl" in case.needs and not hasattr(importlib.import_module("trl"), "AutoModelForCausalLMWithValueHead"):
         return "a release of trl that has the value head"
     return None
 

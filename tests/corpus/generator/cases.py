@@ -35,9 +35,7 @@ AUTOTP = OWN_OPTIMIZER | {"tensor_parallel": {"autotp_size": 2}}
 AUTOEP = OWN_OPTIMIZER | {
     "expert_parallel": {"enabled": True, "autoep_size": 2, "preset_model": "mixtral", "use_grouped_mm": False}
 }
-WARMUP = {
-    "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": LEARNING_RATE, "warmup_num_steps": 2}}
-}
+WARMUP = {"scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": LEARNING_RATE, "warmup_num_steps": 2}}}
 RICH_CLIENT_STATE = {
     "args": argparse.Namespace(lr=LEARNING_RATE, dtype=torch.bfloat16, data=Path("data/train")),
     "numpy_rng": numpy.random.RandomState(0).get_state(),
@@ -101,9 +99,7 @@ def engine_cases() -> Iterator[Case]:
             stage,
             3,
         )
-        yield Case(
-            f"{z}-empty-params", "Two zero-size parameters of different shapes.", Model(WithEmpties), stage, 3
-        )
+        yield Case(f"{z}-empty-params", "Two zero-size parameters of different shapes.", Model(WithEmpties), stage, 3)
         yield Case(
             f"{z}-aliased-module",
             "One module is registered twice in a ModuleList.",
@@ -241,9 +237,7 @@ def engine_cases() -> Iterator[Case]:
             groups=NO_DECAY,
         )
     yield Case("z2-mixtral", "Experts are fused in memory and split on save.", MIXTRAL)
-    yield Case(
-        "z3-llava", "Keys are renamed on save; the vision tower is frozen.", LLAVA, 3, freeze="vision_tower"
-    )
+    yield Case("z3-llava", "Keys are renamed on save; the vision tower is frozen.", LLAVA, 3, freeze="vision_tower")
     yield Case("z3-t5", "One embedding has four names.", T5, 3, 3)
 
 
@@ -317,8 +311,7 @@ def framework_cases() -> Iterator[Case]:
         )
         yield Case(
             f"trainer-z{stage}",
-            "Full fine-tuning"
-            + (" without gathering on save." if stage == 3 else "; bf16 weights lie beside it."),
+            "Full fine-tuning" + (" without gathering on save." if stage == 3 else "; bf16 weights lie beside it."),
             LLAMA_TIED,
             stage,
             **trainer,
@@ -400,9 +393,7 @@ def framework_cases() -> Iterator[Case]:
         **trainer,
     )
     yield Case("trainer-z3-bert", "A classifier.", BERT, 3, 3, **trainer)
-    yield Case(
-        "trainer-z3-qwen3-moe", "Twelve experts, fused in memory and split on save.", QWEN3_MOE, 3, **trainer
-    )
+    yield Case("trainer-z3-qwen3-moe", "Twelve experts, fused in memory and split on save.", QWEN3_MOE, 3, **trainer)
     yield Case("trainer-z2-llava", "Keys are renamed on save.", LLAVA, **trainer)
 
 

@@ -68,9 +68,7 @@ def stock_verdict(facts: Options) -> str:
         ],
     }
     parts = [
-        f"{len(names)} of {len(truth)} tensors {what} (such as {names[0]})"
-        for what, names in problems.items()
-        if names
+        f"{len(names)} of {len(truth)} tensors {what} (such as {names[0]})" for what, names in problems.items() if names
     ]
     return "wrong: " + "; ".join(parts) if parts else "correct"
 

@@ -45,9 +45,7 @@ def expert_lora_cases() -> Iterator[Case]:
     yield adapted("trainer", 2, "lora-experts-mixtral", f"{special}.", MIXTRAL, adapters=fused)
     yield adapted("m4", 2, "lora-experts-qwen3-moe", f"{special}.", FOUR_EXPERTS, adapters=fused)
     yield adapted("engine", 3, "lora-experts-mixtral", f"{special}.", MIXTRAL, adapters=fused)
-    yield adapted(
-        "trainer", 2, "lora-experts-gpt-oss", f"{special}, stored as (in, out).", GPT_OSS, adapters=fused
-    )
+    yield adapted("trainer", 2, "lora-experts-gpt-oss", f"{special}, stored as (in, out).", GPT_OSS, adapters=fused)
     yield adapted(
         "trainer",
         2,
@@ -68,9 +66,7 @@ def lora_variant_cases() -> Iterator[Case]:
         adapters=lora(lora_bias=True),
     )
     yield adapted("trainer", 2, "lora-bias-all", "Every bias is trained.", QWEN2, adapters=lora(bias="all"))
-    yield adapted(
-        "m4", 3, "lora-bias-all", "Every bias is trained.", QWEN2, adapters=lora(bias="all"), inject=True
-    )
+    yield adapted("m4", 3, "lora-bias-all", "Every bias is trained.", QWEN2, adapters=lora(bias="all"), inject=True)
     tokens = lora(trainable_token_indices=list(range(61, 4, -7)))
     yield adapted("trainer", 2, "lora-tokens", "trainable_token_indices.", adapters=tokens)
     yield adapted(
@@ -102,16 +98,13 @@ def lora_variant_cases() -> Iterator[Case]:
         adapters=lora(target_modules=["c_attn", "c_proj"], fan_in_fan_out=True, use_dora=True),
     )
     embedding = {"target_modules": ["embed_tokens", "q_proj"]}
-    yield adapted(
-        "trainer", 2, "dora-embedding", "DoRA on the embedding.", adapters=lora(**embedding, use_dora=True)
-    )
+    yield adapted("trainer", 2, "dora-embedding", "DoRA on the embedding.", adapters=lora(**embedding, use_dora=True))
     for layout, stage in (("trainer", 3), ("m4", 2)):
         yield adapted(
             layout,
             stage,
             "lora-embedding-tied",
-            "LoRA on an embedding that the head shares. PEFT's merge "
-            "changes the head too, and so the logits.",
+            "LoRA on an embedding that the head shares. PEFT's merge changes the head too, and so the logits.",
             LLAMA_TIED,
             adapters=lora(**embedding),
         )
@@ -157,8 +150,7 @@ def partly_trained_cases() -> Iterator[Case]:
         "trainer",
         2,
         "lora-resized",
-        "The vocabulary grew, and the embeddings are frozen: the new rows "
-        "are only in Trainer's adapter file.",
+        "The vocabulary grew, and the embeddings are frozen: the new rows are only in Trainer's adapter file.",
         adapters=ONE_LORA,
         vocab=RESIZED,
     )
@@ -170,9 +162,7 @@ def partly_trained_cases() -> Iterator[Case]:
         adapters=lora(modules_to_save=["embed_tokens", "lm_head"]),
         vocab=RESIZED,
     )
-    yield adapted(
-        "engine", 3, "resized", "The vocabulary grew, and the only config is the base's.", vocab=RESIZED
-    )
+    yield adapted("engine", 3, "resized", "The vocabulary grew, and the only config is the base's.", vocab=RESIZED)
 
 
 def other_method_cases() -> Iterator[Case]:
@@ -271,9 +261,7 @@ def layout_cases() -> Iterator[Case]:
         freeze=r"layers\.0\.mlp",
         fused_adam=True,
     )
-    yield adapted(
-        "trainer", 0, "lora-tied", "LoRA on a tied model without ZeRO.", LLAMA_TIED, adapters=ONE_LORA
-    )
+    yield adapted("trainer", 0, "lora-tied", "LoRA on a tied model without ZeRO.", LLAMA_TIED, adapters=ONE_LORA)
     autotp = {"layout": "autotp", "config": AUTOTP}
     phi3 = AUTOTP | {"tensor_parallel": {"autotp_size": 2, "preset_model": "phi3"}}
     equal_thirds = replace(PHI3, config=dict(PHI3.config, num_key_value_heads=4))  # as the preset requires

@@ -37,9 +37,7 @@ def master_by_address(optimizer: Any, parameter: nn.Parameter) -> Tensor:
     sharded = hasattr(parameter, "ds_id")
     view = parameter.ds_tensor if sharded else parameter
     if sharded:
-        pairs = zip(
-            optimizer.fp16_partitioned_groups_flat, optimizer.fp32_partitioned_groups_flat, strict=True
-        )
+        pairs = zip(optimizer.fp16_partitioned_groups_flat, optimizer.fp32_partitioned_groups_flat, strict=True)
     else:
         flats = getattr(optimizer, "bit16_groups_flat", None) or optimizer.fp16_groups_flat
         pairs = zip(flats, optimizer.single_partition_of_fp32_groups, strict=True)
@@ -91,8 +89,7 @@ class Truth:
             tensors = {name: value.contiguous().clone() for name, value in self.tensors.items()}
             save_file(tensors, "truth.safetensors")
             facts = {
-                kind: [name for name, found in self.kinds.items() if found == kind]
-                for kind in ("frozen", "buffer")
+                kind: [name for name, found in self.kinds.items() if found == kind] for kind in ("frozen", "buffer")
             }
             summary = {"tied": self.tied, "buffers": facts["buffer"], "frozen": facts["frozen"]}
             Path("case.json").write_text(json.dumps(summary))

@@ -38,9 +38,7 @@ def _by_map(entry: Any, shards: Sequence[LazyTensor]) -> LazyTensor:
             (start, steps), (offset, strides) = as_list(piece["source"]), as_list(piece["dest"])
             if tuple(map(as_int, as_list(steps))) != dense:
                 raise ValueError("a piece is not a slab")
-            slab = strided(
-                shard, as_shape(piece["shape"]), list(map(as_int, as_list(strides))), as_int(offset)
-            )
+            slab = strided(shard, as_shape(piece["shape"]), list(map(as_int, as_list(strides))), as_int(offset))
             if (scale := float(piece.get("scale", 1))) != 1:
                 slab = RowWise(slab, lambda rows, _, scale=scale: rows.div_(scale))
             if slab.numel:
@@ -69,18 +67,12 @@ def _by_shape(name: str, shards: Sequence[LazyTensor], shape_of: ShapeOf, model:
         problem = f"the model's shape {whole} does not settle it. Check --config"
         for axis in range(len(whole)):
             rest = (whole[:axis], whole[axis + 1 :])
-            alike = all(
-                len(s.shape) == len(whole) and (s.shape[:axis], s.shape[axis + 1 :]) == rest for s in shards
-            )
+            alike = all(len(s.shape) == len(whole) and (s.shape[:axis], s.shape[axis + 1 :]) == rest for s in shards)
             if alike and sum(shard.shape[axis] for shard in shards) == whole[axis]:
                 if not _FUSED.search(name):
                     return join(shards, axis)
-                problem = (
-                    "it is a fused projection, whose shape cannot tell. Save it again with DeepSpeed 0.20"
-                )
-    raise CheckpointError(
-        f"{model.file.path} does not record how {name} was cut between ranks, and {problem}."
-    )
+                problem = "it is a fused projection, whose shape cannot tell. Save it again with DeepSpeed 0.20"
+    raise CheckpointError(f"{model.file.path} does not record how {name} was cut between ranks, and {problem}.")
 
 
 def join_parts(parts: Sequence[Weights], model: ModelState, shape_of: ShapeOf | None) -> Weights:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from zero2hf.checkpoints.checkpoint import Probe
-from zero2hf.engine.pool import map_in_order
+from zero2hf.engine.pool import load_torch, map_in_order
 from zero2hf.engine.reader import Reader
 from zero2hf.errors import CheckpointError
 from zero2hf.notes import Notes
@@ -26,8 +26,7 @@ def check_copies(probes: Sequence[Probe], threads: int, notes: Notes) -> None:
     """A few parameters may differ, as when training clamps one. A rank or most of the model may not."""
     if not probes:
         return
-    import torch  # noqa: F401  (before the threads start, so that the pool can rein it in)
-
+    load_torch()
     with Reader(threads, checksums=False) as reader:
         verdicts = map_in_order(lambda probe: _agrees(probe, reader), probes, threads)
     differing = [probe for probe, agrees in zip(probes, verdicts, strict=True) if not agrees]

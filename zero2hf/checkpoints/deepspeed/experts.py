@@ -64,9 +64,7 @@ class Experts:
         """The experts' 16-bit values, which lie in a file each under their global numbers."""
         slots = save.listing.slots(Kind.EXPERT)
         with blaming(self._model.file.path):
-            counts = (
-                [] if self._rank_models else list(map(as_int, as_list(self._model.root.get("num_experts"))))
-            )
+            counts = [] if self._rank_models else list(map(as_int, as_list(self._model.root.get("num_experts"))))
         present = {(slot.layer, slot.expert) for slot in slots}
         for layer, count in enumerate(counts):
             if absent := next(((expert,) for expert in range(count) if (layer, expert) not in present), None):
@@ -96,9 +94,7 @@ class Experts:
         if block and self._rank_models:
             path = name.rpartition(".experts.")[0]
             places = [_read_blocks(model).get(path, block).rank for model in self._rank_models]
-            holders = [
-                [r for r in range(ranks) if places[r] == place] for place in range(len(block.placement))
-            ]
+            holders = [[r for r in range(ranks) if places[r] == place] for place in range(len(block.placement))]
             if not all(holders):
                 raise damaged(self._model.file.path, f"no rank claims some of the experts of {path}")
             return list(holders)
@@ -119,9 +115,7 @@ class Experts:
         match = _NUMBERED.fullmatch(name)
         if not match or not place:
             return name
-        return (
-            f"{match[1]}{place * self._totals[match[1]] // self._spread[match[1]] + int(match[2])}{match[3]}"
-        )
+        return f"{match[1]}{place * self._totals[match[1]] // self._spread[match[1]] + int(match[2])}{match[3]}"
 
     def place(
         self, name: str, shape: Shape, place: int, start: int, values: LazyTensor
@@ -183,7 +177,5 @@ def undo_autoep(weights: Weights, blocks: Sequence[str], in_model: Callable[[str
                 f"gate.{inner}",
                 inner.replace("shared_experts", "shared_expert"),
             ]
-            restored[next((f"{path}.{guess}" for guess in guesses if in_model(f"{path}.{guess}")), name)] = (
-                weight
-            )
+            restored[next((f"{path}.{guess}" for guess in guesses if in_model(f"{path}.{guess}")), name)] = weight
     return restored

@@ -79,15 +79,11 @@ def read_masters(
     masters = Masters()
     for group, shapes in enumerate(groups):
         shares = []
-        for index, ranks in enumerate(
-            experts.holders(shapes, first.partition_counts[group], len(optimizers))
-        ):
+        for index, ranks in enumerate(experts.holders(shapes, first.partition_counts[group], len(optimizers))):
             length = partitions.striped_length(shapes, len(ranks))
             flats = [optimizers[rank].master(group, rank, folders, length) for rank in ranks]
             files = [optimizers[rank].file.file for rank in ranks]
-            require_agreement(
-                "the masters' dtype", ((f.path, t.dtype) for f, t in zip(files, flats, strict=True))
-            )
+            require_agreement("the masters' dtype", ((f.path, t.dtype) for f, t in zip(files, flats, strict=True)))
             with _naming_the_rank([file.path for file in files], model.file.path):
                 if first.stage == 3:
                     shares.append(dict(partitions.split_striped(flats, shapes)))

@@ -67,7 +67,7 @@ class Module:
         groups: dict[Hashable, list[str]] = {}
         for name, identity in self.identities.items():
             groups.setdefault(identity, []).append(name)
-        aliases = {}
+        aliases: dict[str, str] = {}
         for names in groups.values():
             firsts = [name for name in names if name in owners] or names[:1]
             if len(firsts) == 1:
@@ -109,9 +109,7 @@ class Module:
             # A first name that is missing from the state dict was excluded for being frozen.
             was_trained = name in self.tensors if trained is None else name in trained
             hollow = partitioned and saved.shape in {(0,), placeholder} & {(0,), (1,)}
-            return Weight(
-                None if hollow else saved, Role.TRAINED if was_trained else Role.FROZEN, saved.dtype
-            )
+            return Weight(None if hollow else saved, Role.TRAINED if was_trained else Role.FROZEN, saved.dtype)
 
         weights: Weights = {}
         for name in dict.fromkeys((*self.tensors, *masters, *frozen, *aliases.values(), *aliases)):

@@ -60,9 +60,7 @@ def striped_length(shapes: Mapping[str, Shape], ranks: int) -> int:
     return sum(_ceil_div(math.prod(shape), ranks) for shape in shapes.values())
 
 
-def split_striped(
-    flats: Sequence[LazyTensor], shapes: Mapping[str, Shape]
-) -> Iterator[tuple[str, LazyTensor]]:
+def split_striped(flats: Sequence[LazyTensor], shapes: Mapping[str, Shape]) -> Iterator[tuple[str, LazyTensor]]:
     """Stage 3: each parameter is padded and cut on its own, and has the same offset in every rank."""
     expected = striped_length(shapes, len(flats))
     for rank, flat in enumerate(flats):

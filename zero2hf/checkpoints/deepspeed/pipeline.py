@@ -58,9 +58,7 @@ def groups_from_slices(optimizers: Sequence[OptimizerState], layers: Module) -> 
     def shape(name: str, numel: int) -> Shape:
         names = _uses_of(name, layers) if name.startswith(_TIED) else [name]
         names = [n for n in names if n == name or not any(n in group for group in sizes.values())]
-        shapes = {
-            layers.tensors[n].shape for n in names if n in layers.tensors and layers.tensors[n].numel == numel
-        }
+        shapes = {layers.tensors[n].shape for n in names if n in layers.tensors and layers.tensors[n].numel == numel}
         if len(shapes) != 1:
             raise CheckpointError(
                 f"The layer files in {optimizers[0].file.path.parent} do not settle the shape of {name}. "
@@ -76,13 +74,10 @@ def name_tied_layers(save: Save, layers: Module, masters: Mapping[str, LazyTenso
     for name, master in masters.items():
         uses = [name] if name in layers.tensors else []
         if name.startswith(_TIED):
-            uses = [
-                n
-                for n in _uses_of(name, layers)
-                if n not in masters and layers.tensors[n].shape == master.shape
-            ]
+            uses = [n for n in _uses_of(name, layers) if n not in masters and layers.tensors[n].shape == master.shape]
             if len(uses) > 1 and by_value:
                 uses = [use for use in uses if rounds_to(master, layers.tensors[use])]
         if not uses:
             raise save.listing.missing(f"the layer file that holds {name}")
-        layers.tensors[name] = [layers.tensors.pop(use) for use in uses][0]
+        copies = [layers.tensors.pop(use) for use in uses]
+        layers.tensors[name] = copies[0]

@@ -73,9 +73,7 @@ class RankFiles:
                             "saves. Move the files of the older save away."
                         )
                     paths.setdefault(slot, []).append(folder / name)
-        return RankFiles(
-            distinct, dict(sorted(paths.items(), key=lambda item: (item[0].kind.name, item[0][1:])))
-        )
+        return RankFiles(distinct, dict(sorted(paths.items(), key=lambda item: (item[0].kind.name, item[0][1:]))))
 
     def slots(self, kind: Kind, part: int | None = None) -> list[Slot]:
         return [slot for slot in self.paths if slot.kind is kind and part in (None, slot.part)]

@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 
 from zero2hf.checkpoints.checkpoint import Checkpoint, Probe, Role, ShapeOf, Weights
 from zero2hf.checkpoints.deepspeed import autotp, pipeline
 from zero2hf.checkpoints.deepspeed.experts import Experts
 from zero2hf.checkpoints.deepspeed.masters import Masters, read_fragments, read_masters
 from zero2hf.checkpoints.deepspeed.module import Module
-from zero2hf.checkpoints.deepspeed.rank_files import UNIVERSAL_FOLDER, Kind, RankFiles
+from zero2hf.checkpoints.deepspeed.rank_files import UNIVERSAL_FOLDER, Kind
 from zero2hf.checkpoints.deepspeed.save import Save
 from zero2hf.checkpoints.deepspeed.states import ModelState
 from zero2hf.checkpoints.deepspeed.universal import read_universal
@@ -26,11 +25,11 @@ from zero2hf.text import count
 
 
 class DeepSpeedReader:
-    """Opening reads and cross-checks every file's metadata; `read` then makes sense of it."""
+    """Makes sense of the files of one save."""
 
-    def __init__(self, location: Location, also: Sequence[Path], threads: int, notes: Notes) -> None:
+    def __init__(self, location: Location, save: Save, threads: int, notes: Notes) -> None:
         self.location, self._threads, self._notes = location, threads, notes
-        self.save = Save(RankFiles.find([location.tag, *also]), threads)
+        self.save = save
         self.first = self.save.model(0)
         self.parts = self.save.count_parts()
         self.partitioned = self.save.model_kind is Kind.RANK_MODEL
@@ -53,9 +52,7 @@ class DeepSpeedReader:
                 f"{self.location.tag} is not supported: it is {combination}. Use the trainer's own export."
             )
 
-    def read(
-        self, use_masters: bool = True, shape_of: ShapeOf | None = None, by_value: bool = True
-    ) -> Checkpoint:
+    def read(self, use_masters: bool = True, shape_of: ShapeOf | None = None, by_value: bool = True) -> Checkpoint:
         """Without `by_value` no weight is read, so masters that only their values identify stay unused."""
         if self.partitioned and not use_masters:
             raise CheckpointError(
@@ -102,9 +99,7 @@ class DeepSpeedReader:
         local = [{name: w for name, w in part.items() if (w.tied_to or name) not in whole} for part in parts]
         return parts[0] | autotp.join_parts(local, self.first, shape_of)
 
-    def _read_part(
-        self, part: int, whole: dict[str, LazyTensor], use_masters: bool, by_value: bool
-    ) -> Weights:
+    def _read_part(self, part: int, whole: dict[str, LazyTensor], use_masters: bool, by_value: bool) -> Weights:
         model = self.save.model(part)
         rank_models = self.save.rank_models(part) if self.partitioned else []
         experts = Experts(self.save, model, rank_models)
@@ -114,17 +109,13 @@ class DeepSpeedReader:
             masters = self._read_masters(part, experts, None)
         trained = None if model.groups is None else {name for group in model.groups for name in group}
 
-        module = Module.read(model, self._notes).renamed_like(
-            {*masters.tensors, *(trained or ()), *model.fragments}
-        )
+        module = Module.read(model, self._notes).renamed_like({*masters.tensors, *(trained or ()), *model.fragments})
         module.tensors |= experts.copies
         module.shared |= experts.router_aliases(list(module.tensors))
         if self.partitioned:
             frozen = read_fragments(rank_models, experts)
         else:
-            frozen = {
-                name: module.tensors.get(name) or model.file.tensor(v) for name, v in model.fragments.items()
-            }
+            frozen = {name: module.tensors.get(name) or model.file.tensor(v) for name, v in model.fragments.items()}
             self._require_same_shapes(model, module, masters)
             self._probes += masters.probes(module.tensors)
         if trained is None and not self.save.has_optimizers:
@@ -163,9 +154,7 @@ class DeepSpeedReader:
         if not (use_masters and self.save.has_optimizers):
             masters = self._name_by_value(models, layers) if use_masters and by_value else {}
             return layers.weights(masters, {}, None, partitioned=False)
-        stages = [
-            self._read_masters(part, Experts(self.save, models[part]), layers) for part in range(self.parts)
-        ]
+        stages = [self._read_masters(part, Experts(self.save, models[part]), layers) for part in range(self.parts)]
         masters = {name: tensor for stage in reversed(stages) for name, tensor in stage.tensors.items()}
         pipeline.name_tied_layers(self.save, layers, masters, by_value)
         self._probes += [probe for stage in stages for probe in stage.probes(layers.tensors)]

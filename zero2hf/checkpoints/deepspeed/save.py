@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from zero2hf.checkpoints.deepspeed.rank_files import Kind, RankFiles, Slot, slot_of
@@ -16,6 +17,12 @@ from zero2hf.errors import CheckpointError
 from zero2hf.text import some
 
 _MIXED = "They are not from the same save: restore the right file, or use another step."
+_SHARED_FACTS: dict[str, Callable[[OptimizerState], Hashable]] = {
+    "the ZeRO stage": lambda state: state.stage or 0,
+    "the number of ranks": lambda state: max(state.partition_counts),
+    "the optimizer's step": lambda state: state.updates,
+    "the DeepSpeed release": lambda state: state.release,
+}
 
 
 def require_agreement(what: str, values: Iterable[tuple[Path, Hashable]], show: bool = True) -> None:
@@ -31,13 +38,12 @@ def require_agreement(what: str, values: Iterable[tuple[Path, Hashable]], show: 
         )
 
 
-def misnamed(slot: Slot, file: TorchFile) -> CheckpointError | None:
-    saved = slot_of(file.saved_as or "")
-    if saved is None or saved == slot:
-        return None
-    return CheckpointError(
-        f"{file.path} was saved as {file.saved_as}.pt, so files were swapped or renamed. Give each its own name back."
-    )
+def _require_own_name(slot: Slot, file: TorchFile) -> None:
+    if slot_of(file.saved_as or "") not in (None, slot):
+        raise CheckpointError(
+            f"{file.path} was saved as {file.saved_as}.pt, so files were swapped or renamed. "
+            "Give each its own name back."
+        )
 
 
 def _step(file: TorchFile) -> Hashable:
@@ -46,44 +52,57 @@ def _step(file: TorchFile) -> Hashable:
 
 
 class Save:
-    def __init__(self, listing: RankFiles, threads: int) -> None:
-        self.listing = listing
-        cache = PickleCache()
-        paths = [path for copies in listing.paths.values() for path in copies]
-        read = dict(
-            zip(paths, map_in_order(lambda path: read_torch_file(path, cache), paths, threads), strict=True)
-        )
-        self.files = {slot: read[copies[0]] for slot, copies in listing.paths.items()}
-        for slot, copies in listing.paths.items():
-            for path in copies:
-                if fault := misnamed(slot, read[path]):
-                    raise fault
-            if len(copies) > 1 and slot.kind is not Kind.MODEL:  # each node writes its own model file
-                contents = (
-                    (path, tuple((s.nbytes, s.crc) for s in read[path].storages.values())) for path in copies
-                )
-                require_agreement("their content", contents, show=False)
+    """Given a list of `faults`, it adds to that and carries on with the files that are sound."""
 
-        slots = listing.slots(Kind.OPTIMIZER)
-        states = map_in_order(lambda slot: OptimizerState(self.files[slot]), slots, threads)
-        self._optimizers = dict(zip(slots, states, strict=True))
-        self._require_one_optimizer(states)
-        self.model_kind = Kind.RANK_MODEL if listing.slots(Kind.RANK_MODEL) else Kind.MODEL
-        models = [path for slot in listing.slots(self.model_kind) for path in listing.paths[slot]]
-        require_agreement("the step", ((path, _step(read[path])) for path in models))
-        self._require_one_stage(states)
+    def __init__(self, listing: RankFiles, threads: int, faults: list[CheckpointError] | None = None) -> None:
+        self.listing, self._faults, self._cache = listing, faults, PickleCache()
+        self._optimizers: dict[Slot, OptimizerState] = {}
         self._models: dict[int, ModelState] = {}
+        copies = dict(zip(listing.paths, map_in_order(self._read_slot, listing.paths, threads), strict=True))
+        self.files = {slot: files[0] for slot, files in copies.items() if files}
+        self._optimizers = {slot: self._optimizers[slot] for slot in self.files if slot in self._optimizers}
+        states = list(self._optimizers.values())
+        for what, fact in _SHARED_FACTS.items():
+            with self._checking():
+                require_agreement(what, ((state.file.path, fact(state)) for state in states))
+        self.model_kind = Kind.RANK_MODEL if listing.slots(Kind.RANK_MODEL) else Kind.MODEL
+        with self._checking():
+            self._require_one_stage(states)
+        with self._checking():
+            models = (file for slot in listing.slots(self.model_kind) for file in copies[slot])
+            require_agreement("the step", ((file.path, _step(file)) for file in models))
+        for part in sorted({slot.part for slot in listing.paths if slot.kind is not Kind.LAYER}):
+            with self._checking():
+                if states:
+                    listing.require(Kind.OPTIMIZER, part, self.count_ranks(part))
+            with self._checking():
+                self._require_models(part)
 
-    @staticmethod
-    def _require_one_optimizer(states: Sequence[OptimizerState]) -> None:
-        facts: dict[str, Callable[[OptimizerState], Hashable]] = {
-            "the ZeRO stage": lambda state: state.stage or 0,
-            "the number of ranks": lambda state: max(state.partition_counts),
-            "the optimizer's step": lambda state: state.updates,
-            "the DeepSpeed release": lambda state: state.release,
-        }
-        for what, fact in facts.items():
-            require_agreement(what, ((state.file.path, fact(state)) for state in states))
+    @contextmanager
+    def _checking(self) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError as fault:
+            if self._faults is None:
+                raise
+            self._faults.append(fault)
+
+    def _read_slot(self, slot: Slot) -> list[TorchFile]:
+        files = []
+        for path in self.listing.paths[slot]:
+            with self._checking():
+                files.append(read_torch_file(path, self._cache))
+                _require_own_name(slot, files[-1])
+        with self._checking():
+            if slot.kind is not Kind.MODEL:  # each node writes its own model file
+                contents = ((f.path, tuple((s.nbytes, s.crc) for s in f.storages.values())) for f in files)
+                require_agreement("their content", contents if len(files) > 1 else (), show=False)
+            if files and slot.kind is Kind.OPTIMIZER:
+                self._optimizers[slot] = OptimizerState(files[0])
+        return files
+
+    def _require_models(self, part: int) -> None:
+        self.listing.require(self.model_kind, part, self.count_ranks(part) if self.model_kind is Kind.RANK_MODEL else 1)
 
     def _require_one_stage(self, states: Sequence[OptimizerState]) -> None:
         expected = self.model_kind
@@ -91,14 +110,16 @@ class Save:
             expected = Kind.RANK_MODEL if states[0].stage == 3 else Kind.MODEL
         other = Kind.MODEL if expected is Kind.RANK_MODEL else Kind.RANK_MODEL
         if foreign := [self.files[slot].path for slot in self.listing.slots(other)]:
-            raise CheckpointError(
-                f"{some(foreign)} is from another ZeRO stage than the files beside it. {_MIXED}"
-            )
+            raise CheckpointError(f"{some(foreign)} is from another ZeRO stage than the files beside it. {_MIXED}")
         self.model_kind = expected
 
     @property
     def has_optimizers(self) -> bool:
         return bool(self._optimizers)
+
+    @property
+    def has_first_model(self) -> bool:
+        return Slot(self.model_kind) in self.files
 
     @property
     def optimizer_stage(self) -> int | None:
@@ -109,24 +130,21 @@ class Save:
         claimed = self.model(0).parts
         for slot, file in self.files.items():
             if slot.part >= claimed:
-                raise CheckpointError(
-                    f"{file.path} is beyond the {claimed} model-parallel ranks of its save. {_MIXED}"
-                )
+                raise CheckpointError(f"{file.path} is beyond the {claimed} model-parallel ranks of its save. {_MIXED}")
         return claimed
 
     def model(self, part: int) -> ModelState:
         if part not in self._models:
             slot = Slot(self.model_kind, part)
             if slot not in self.files:
-                self.listing.require(
-                    self.model_kind, part, self.count_ranks(part) if slot.kind is Kind.RANK_MODEL else 1
-                )
+                self._require_models(part)
             self._models[part] = ModelState(self.files[slot])
         return self._models[part]
 
     def count_ranks(self, part: int) -> int:
         if self._optimizers:
-            return max(next(iter(self._optimizers.values())).partition_counts)
+            claims = Counter(max(state.partition_counts) for state in self._optimizers.values())
+            return claims.most_common(1)[0][0]
         if Slot(self.model_kind, part) in self.files:
             return self.model(part).replicas
         return 1 + max((slot.rank for slot in self.files), default=0)
@@ -144,9 +162,7 @@ class Save:
 
     def rank_models(self, part: int) -> list[ModelState]:
         """Stage 3's model files. Ranks with equal pickles are interpreted once."""
-        files = [
-            self.files[slot] for slot in self.listing.require(Kind.RANK_MODEL, part, self.count_ranks(part))
-        ]
+        files = [self.files[slot] for slot in self.listing.require(Kind.RANK_MODEL, part, self.count_ranks(part))]
         distinct: dict[int, ModelState] = {}
         for file in files:
             if id(file.root) not in distinct:

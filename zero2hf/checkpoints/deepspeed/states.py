@@ -20,7 +20,7 @@ from zero2hf.tensors import BFLOAT16, FLOAT16, DType, LazyTensor, Shape, Storage
 
 MOMENTS_KEYS = ("base_optimizer_state", "optimizer_state_dict")  # up to stage 2, and at stage 3
 _NUMBER_FORMATS = {"float32": "<f", "float64": "<d", "int32": "<i", "int64": "<q"}
-_SWAP_FOLDER = "offloaded_tensors"
+SWAP_FOLDER = "offloaded_tensors"
 
 
 def _shapes(value: Any) -> dict[str, Shape]:
@@ -102,9 +102,7 @@ class OptimizerState:
             self.partition_counts = tuple(map(as_int, counts))
             if not self._masters or len(counts) != len(self._masters):
                 raise ValueError("its groups and its partition counts do not agree")
-            self.paddings = [
-                list(map(as_int, as_list(g))) for g in as_list(state.get("param_alignment_paddings"))
-            ]
+            self.paddings = [list(map(as_int, as_list(g))) for g in as_list(state.get("param_alignment_paddings"))]
             self.updates, self.learning_rate = self._progress()
 
     def master(self, group: int, rank: int, folders: Sequence[Path], length: int) -> LazyTensor:
@@ -114,17 +112,15 @@ class OptimizerState:
             return self._swapped_out(group, rank, folders, flat.dtype, length)
         return flat
 
-    def _swapped_out(
-        self, group: int, rank: int, folders: Sequence[Path], dtype: DType, length: int
-    ) -> Stored:
+    def _swapped_out(self, group: int, rank: int, folders: Sequence[Path], dtype: DType, length: int) -> Stored:
         with blaming(self.file.path):
             name = f"{scalar(tensor_attributes(self._masters[group]).get('ds_id'))}.tensor.swp"
-        paths = [folder / _SWAP_FOLDER / f"rank{rank:02}" / os.path.basename(name) for folder in folders]
+        paths = [folder / SWAP_FOLDER / f"rank{rank:02}" / os.path.basename(name) for folder in folders]
         path = next(filter(os.path.exists, paths), None)
         if path is None:
             raise CheckpointError(
                 f"{self.file.path} had its masters offloaded to NVMe, and {paths[0]} is missing. Restore the "
-                f"{_SWAP_FOLDER} folder; releases before 0.13 left these files in nvme_path and are not supported."
+                f"{SWAP_FOLDER} folder; releases before 0.13 left these files in nvme_path and are not supported."
             )
         with opened(path) as (file, _):
             if file.size < length * dtype.itemsize:
@@ -157,6 +153,4 @@ class OptimizerState:
         with opened(self.file.path) as (_, stream):
             data = read_at(stream, tensor.storage.offset, tensor.dtype.itemsize)
         # Damage to the optimizer's own state is no reason to refuse the weights.
-        return (
-            float(struct.unpack(form, data)[0]) if tensor.storage.crc in (None, zlib_ng.crc32(data)) else None
-        )
+        return float(struct.unpack(form, data)[0]) if tensor.storage.crc in (None, zlib_ng.crc32(data)) else None

@@ -25,9 +25,7 @@ def read_universal(
 
     def read(name: str) -> tuple[LazyTensor, TorchFile]:
         if not is_plain_name(name):
-            raise CheckpointError(
-                f"The parameter name '{name}' leads outside {folder}. Do not trust this checkpoint."
-            )
+            raise CheckpointError(f"The parameter name '{name}' leads outside {folder}. Do not trust this checkpoint.")
         file = read_torch_file(folder / name / "fp32.pt")
         with blaming(file.path):
             master = file.tensor(file.root if is_tensor(file.root) else as_mapping(file.root)["param"])
@@ -38,6 +36,4 @@ def read_universal(
             return master, file
 
     found = map_in_order(read, shapes, threads)
-    return {name: master for name, (master, _) in zip(shapes, found, strict=True)}, [
-        file for _, file in found
-    ]
+    return {name: master for name, (master, _) in zip(shapes, found, strict=True)}, [file for _, file in found]

@@ -82,9 +82,7 @@ def optimised_shapes(model: ModelState) -> set[Shape]:
         return {as_tensor(moment).shape for moment in moments} if all(map(is_tensor, moments)) else set()
 
 
-def name_stage_0_masters(
-    model: ModelState, copies: Mapping[str, LazyTensor]
-) -> tuple[dict[str, LazyTensor], int]:
+def name_stage_0_masters(model: ModelState, copies: Mapping[str, LazyTensor]) -> tuple[dict[str, LazyTensor], int]:
     """The masters that could be named, and how many could not. `copies` has one name for each tensor."""
     masters, flats = stage_0_masters(model)
     masters += [part for flat in flats for part in _cut_like(flat, copies)]

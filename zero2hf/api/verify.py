@@ -1,0 +1,154 @@
+"""`zero2hf.verify`."""
+
+from __future__ import annotations
+
+import os
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from zero2hf.api.opening import PathLike, find, open_reader
+from zero2hf.checkpoints.checkpoint import Checkpoint
+from zero2hf.checkpoints.export import Export, read_export
+from zero2hf.checkpoints.trainers import Location
+from zero2hf.engine.compare import compare
+from zero2hf.engine.progress import progress
+from zero2hf.engine.reader import Reader
+from zero2hf.exports import manifest
+from zero2hf.exports.folders import absolute
+from zero2hf.models.hints import Hints, read_hints
+from zero2hf.notes import Notes
+from zero2hf.options import Options
+from zero2hf.tensors import LazyTensor, cast
+from zero2hf.verification import pairing
+from zero2hf.verification.findings import Findings
+from zero2hf.verification.of_checkpoint import verify_checkpoint
+from zero2hf.verification.of_export import verify_export
+
+_OPTIONS = (
+    *("tag", "also", "weights", "config", "base", "prefix", "adapter", "adapter_config", "adapter_dir"),
+    *("no_model_check", "trust_remote_code", "imports", "allow_nonfinite", "num_proc", "quiet", "progress"),
+)
+
+
+@dataclass(frozen=True)
+class Difference:
+    name: str
+    problem: str
+    largest: float | None = None
+    """The largest absolute difference; `None` where the two cannot be subtracted."""
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What `verify` found."""
+
+    ok: bool
+    path: Path
+    other: Path | None
+    faults: tuple[str, ...]
+    differences: tuple[Difference, ...]
+    tensors: int
+    bytes_checked: int
+    seconds: float
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+def _read(location: Location, options: Options, notes: Notes) -> tuple[Checkpoint, Hints]:
+    reader, assembler = open_reader(location, options, notes)
+    checkpoint = reader.read(use_masters=options.weights != "module", shape_of=assembler.shape_of)
+    return checkpoint, read_hints(location, reader.first.root)
+
+
+def _pair(left: Location | Export, right: Location | Export, findings: Findings) -> tuple[pairing.Side, pairing.Side]:
+    options, notes = findings.options, findings.notes
+    if isinstance(left, Export):
+        return (
+            pairing.pair_exports(left, right, options)
+            if isinstance(right, Export)
+            else _pair(right, left, findings)[::-1]
+        )
+    if isinstance(right, Export):
+        checkpoint, hints = _read(left, options, notes)
+        return pairing.pair_checkpoint_and_export(checkpoint, right, hints, options, notes)
+    ours, theirs = _read(left, options, notes)[0], _read(right, replace(options, also=()), notes)[0]
+    return pairing.side_of_checkpoint(ours), pairing.side_of_checkpoint(theirs)
+
+
+def _same_cast(left: LazyTensor, right: LazyTensor, exports: tuple[bool, bool]) -> tuple[LazyTensor, LazyTensor]:
+    """An export was rounded from a checkpoint; otherwise the narrower of the two was."""
+    if exports[0] != exports[1]:
+        dtype = left.dtype if exports[0] else right.dtype
+    else:
+        dtype = min(left.dtype, right.dtype, key=lambda dtype: dtype.itemsize)
+    return cast(left, dtype), cast(right, dtype)
+
+
+def _differences(left: Location | Export, right: Location | Export, findings: Findings) -> list[Difference]:
+    sides = _pair(left, right, findings)
+    findings.add(pairing.scaling_faults(*sides))
+    ours, theirs = (side.tensors for side in sides)
+    found = [Difference(name, "is only in the first") for name in ours if name not in theirs]
+    found += [Difference(name, "is only in the second") for name in theirs if name not in ours]
+    pairs = {}
+    for name in filter(theirs.__contains__, ours):
+        if ours[name].shape == theirs[name].shape:
+            pairs[name] = _same_cast(ours[name], theirs[name], (isinstance(left, Export), isinstance(right, Export)))
+        else:
+            found.append(Difference(name, f"has the shapes {ours[name].shape} and {theirs[name].shape}"))
+    findings.tensors, findings.nbytes = len(pairs), sum(tensor.nbytes for tensor, _ in pairs.values())
+    if not pairs:
+        findings.add(["The two have no tensor in common. Check the paths, --prefix and --config."])
+    options = findings.options
+    with Reader(options.num_proc) as reader, progress("Comparing", findings.nbytes, options.shows_progress) as advance:
+        gaps = compare(list(pairs.values()), reader, advance)
+        findings.add(reader.faults())
+    for (name, (tensor, _)), gap in zip(pairs.items(), gaps, strict=True):
+        if gap.elements:
+            found.append(Difference(name, f"differs in {gap.elements:,} of {tensor.numel:,} values", gap.largest))
+    return found
+
+
+def _place(found: Location | Export) -> Path:
+    return found.tag if isinstance(found, Location) else found.path
+
+
+def verify(path: PathLike, other: PathLike | None = None, **options: Any) -> Verification:
+    """Check every byte of a checkpoint or export; or, given `other`, that the two hold the same weights.
+
+    Faults and differences are returned, not raised: look at `ok`. Takes the options of `zero2hf verify`.
+    """
+    started = time.monotonic()
+    settings = Options.parse(options, _OPTIONS)
+    findings = Findings(settings, Notes(settings.quiet))
+    first, second, differences = find(path, settings, findings.notes), None, []
+    if other is None:
+        if isinstance(first, Location):
+            verify_checkpoint(first, findings)
+        else:
+            verify_export(first, findings)
+    else:
+        second = find(other, settings, findings.notes)
+        if isinstance(second, Location) and second == first:
+            # A model may have been exported into the step's own folder.
+            exported = os.path.exists(absolute(other) / manifest.NAME) and read_export(absolute(other))
+            second = exported or second
+        if _place(first) == _place(second):
+            findings.notes.warn(f"Both paths lead to {_place(first)}, so it is compared with itself.")
+        findings.add(fault for side in (first, second) if isinstance(side, Export) for fault in side.faults)
+        with findings.noting():
+            differences = _differences(first, second, findings)
+    return Verification(
+        ok=not findings.faults and not differences,
+        path=_place(first),
+        other=_place(second) if second else None,
+        faults=tuple(findings.faults),
+        differences=tuple(differences),
+        tensors=findings.tensors,
+        bytes_checked=findings.nbytes,
+        seconds=time.monotonic() - started,
+        notes=tuple(findings.notes.remarks),
+        warnings=tuple(findings.notes.warnings),
+    )

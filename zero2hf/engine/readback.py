@@ -1,0 +1,46 @@
+"""Compares a file on disk with what a layout would write."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from zero2hf.containers.files import opened, read_at, whole_file
+from zero2hf.containers.layout import FileLayout
+from zero2hf.engine.blocks import Block, for_each_block
+from zero2hf.engine.checksums import RunningCrc
+from zero2hf.engine.reader import Reader
+from zero2hf.engine.values import block_bytes
+from zero2hf.tensors import Read
+
+
+class _Differs(Exception):
+    pass
+
+
+def holds(path: Path, layout: FileLayout, threads: int) -> bool:
+    if not os.path.isfile(path) or (content := whole_file(path)).nbytes != layout.size:
+        return False
+    crcs = [RunningCrc() for _ in layout.placements]
+
+    def compare(block: Block) -> None:
+        _, tensor, offset = layout.placements[block.number]
+        wanted = bytes(block_bytes(tensor, block.start, block.stop, reader))
+        within = block.start * tensor.dtype.itemsize
+        if bytes(reader.read(Read((content,), offset + within, len(wanted)))) != wanted:
+            raise _Differs
+        crcs[block.number].add(within, memoryview(wanted))
+
+    with opened(path) as (_, stream), Reader(threads) as reader:
+        if hasattr(os, "posix_fadvise"):  # ask the disk, not the cache
+            with suppress(OSError):
+                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        try:
+            for_each_block([placement.tensor for placement in layout.placements], reader, compare)
+        except _Differs:
+            return False
+        reader.check()
+        sums = [crc.value(placement.tensor.nbytes) for crc, placement in zip(crcs, layout.placements, strict=True)]
+        pieces = (*layout.pieces, *(layout.closing(sums) if layout.closing else ()))
+        return all(read_at(stream, offset, len(data)) == data for offset, data in pieces)
