@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -15,10 +16,11 @@ from zero2hf.checkpoints.deepspeed.save import Save
 from zero2hf.checkpoints.locate import locate
 from zero2hf.checkpoints.resumable import why_needed
 from zero2hf.checkpoints.trainers import Location
-from zero2hf.containers.files import list_folder
+from zero2hf.containers.files import list_folder, whole_file
 from zero2hf.containers.layout import FileLayout
 from zero2hf.containers.torch_file import TorchFile, read_torch_file
 from zero2hf.engine import publishing
+from zero2hf.engine.blocks import storages_of
 from zero2hf.engine.descriptors import require_unchanged
 from zero2hf.engine.progress import Advance, progress
 from zero2hf.engine.readback import holds
@@ -27,9 +29,11 @@ from zero2hf.engine.values import FiniteCheck
 from zero2hf.engine.writer import sync_folder, write_files, writing
 from zero2hf.errors import CheckpointError, OutputError, UsageError
 from zero2hf.exports.folders import absolute
+from zero2hf.exports.replacing import all_or_none
 from zero2hf.exports.stripped import copy_layouts, stripped_layout, swapped_moments
 from zero2hf.notes import Notes
 from zero2hf.options import Options
+from zero2hf.tensors import Storage
 from zero2hf.text import some
 
 _OPTIONS = ("tag", "also", "num_proc", "dry_run", "force", "quiet", "progress")
@@ -61,12 +65,21 @@ def _open(location: Location, options: Options, notes: Notes) -> Save:
     return reader.save
 
 
+def _storages(layouts: Iterable[FileLayout]) -> list[Storage]:
+    return storages_of(placement.tensor for layout in layouts for placement in layout.placements)
+
+
 def _copy(files: dict[Path, FileLayout], tags: list[Path], output: Path, options: Options) -> bool:
+    inputs = {os.path.realpath(file.path) for file in {storage.file for storage in _storages(files.values())}}
+
     def survey() -> tuple[dict[Path, FileLayout], list[Path]]:
         todo = {name: layout for name, layout in files.items() if not holds(output / name, layout, options.num_proc)}
         ranks = [tag / name for tag in tags if os.path.isdir(output / tag) for name in list_folder(output / tag)]
         stale = [name for name in ranks if rank_file_kind(name.name) and name not in files]
         in_the_way = [*stale, *(name for name in todo if name.name != "latest" and os.path.lexists(output / name))]
+        for path in (output / name for name in in_the_way):
+            if os.path.join(os.path.realpath(path.parent), path.name) in inputs:
+                raise UsageError(f"The checkpoint links to {path}. Use --in-place, or choose another folder.")
         if in_the_way and not options.force:
             raise OutputError(
                 f"{output} holds other files ({some(in_the_way)}). Pass --force, or choose another folder."
@@ -84,11 +97,14 @@ def _copy(files: dict[Path, FileLayout], tags: list[Path], output: Path, options
             progress("Copying", total, options.shows_progress and total > 0) as advance,
         ):
             write_files({staging / name: layout for name, layout in todo.items()}, reader, FiniteCheck(), advance)
-        with publishing.uninterrupted():
-            for name in in_the_way:  # all of them first, so that ranks of two saves never lie together
-                publishing.remove(output / name)
+        with all_or_none() as renames:
+            # All of them first, so that ranks of two saves never lie together. The masters go last:
+            # without them, the rest would pass for a checkpoint that has only 16-bit weights.
+            in_the_way.reverse()
+            for name in sorted(in_the_way, key=lambda name: rank_file_kind(name.name) is Kind.OPTIMIZER):
+                renames.set_aside(output / name, staging)
             for name in todo:
-                publishing.move_into_place(staging / name, output / name)
+                renames.overwrite(staging / name, output / name)
             for folder in {parent for name in todo for parent in name.parents}:
                 sync_folder(output / folder)
     return bool(todo or in_the_way)
@@ -115,6 +131,19 @@ def _replace(file: TorchFile, layout: FileLayout, options: Options, advance: Adv
         sync_folder(original.parent)
 
 
+def _require_sound(layouts: dict[TorchFile, FileLayout], saves: list[Save], options: Options) -> None:
+    """Before any rank loses its moments: restoring a damaged file could still make the step resumable."""
+    whole = (file for save in saves for file in save.files.values() if file not in layouts)
+    kept = [*_storages(layouts.values()), *(storage for file in whole for storage in file.storages.values())]
+    checked = [storage for storage in kept if storage.crc is not None]
+    total = sum(storage.nbytes for storage in checked)
+    with (
+        progress("Checking", total, options.shows_progress and total > 0) as advance,
+        Reader(options.num_proc, every_byte=advance) as reader,
+    ):
+        reader.check(checked)
+
+
 def _in_place(location: Location, layouts: dict[TorchFile, FileLayout], saves: list[Save], options: Options) -> bool:
     swapped = [path for save in saves for path in swapped_moments(save)]
     if (layouts or swapped) and not options.force and (reason := why_needed(location)):
@@ -125,6 +154,8 @@ def _in_place(location: Location, layouts: dict[TorchFile, FileLayout], saves: l
     if not options.dry_run:
         for folder in {Path(os.path.realpath(file.path)).parent for save in saves for file in save.files.values()}:
             publishing.clear_leftovers(folder)
+        if layouts or swapped:
+            _require_sound(layouts, saves, options)
         total = sum(layout.streamed for layout in layouts.values())
         with progress("Stripping", total, options.shows_progress and total > 0) as advance:
             for file, layout in layouts.items():
@@ -153,7 +184,7 @@ def strip(
     files = [(slot, file) for save in saves.values() for slot, file in save.files.items()]
     optimizers = (file for slot, file in files if slot.kind is Kind.OPTIMIZER)
     layouts = {file: layout for file in optimizers if (layout := stripped_layout(file))}
-    swapped = sum(os.path.getsize(path) for save in saves.values() for path in swapped_moments(save))
+    swapped = sum(whole_file(path).nbytes for save in saves.values() for path in swapped_moments(save))
 
     output = None if output_dir is None else absolute(output_dir)
     if output is None:

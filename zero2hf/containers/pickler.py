@@ -7,6 +7,7 @@ this writes protocol 2, so that `torch.load(weights_only=True)` accepts what it 
 from __future__ import annotations
 
 import pickle
+import re
 import struct
 from collections.abc import Iterable
 from itertools import islice
@@ -15,6 +16,7 @@ from typing import Any
 from zero2hf.containers.records import Global, Instance, Persistent
 
 _BATCH = 1000
+_SETS = {f"{module}.{name}" for module in ("builtins", "__builtin__") for name in ("set", "frozenset")}
 
 
 class _Writer:
@@ -91,18 +93,23 @@ class _Writer:
             raise TypeError(f"cannot pickle a {type(value).__name__}")
 
     def name(self, value: Global) -> None:
-        if "\n" in value.module + value.name:
-            raise ValueError("a global's name holds a line break")
         outermost, *inner = value.name.split(".")
         if inner:  # protocol 2 has no dotted names
             owner = Global(value.module, ".".join([outermost, *inner[:-1]]))
             self.write(Instance(Global("__builtin__", "getattr"), (owner, inner[-1])))
-        else:
+        elif re.fullmatch(r"[\w.]*", value.module + value.name, re.ASCII):
             self.out += pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode()
+        else:  # nor any that are not ASCII
+            self.write(value.module)
+            self.write(value.name)
+            self.out += pickle.STACK_GLOBAL
 
     def instance(self, value: Instance) -> None:
         self.write(value.maker)
-        self.write(value.arguments)
+        if value.kind in _SETS:  # a cycle may lead here again while the first list of members is still empty
+            self.write(tuple(list(part) if isinstance(part, list) else part for part in value.arguments))
+        else:
+            self.write(value.arguments)
         if value.keywords is not None:
             self.write(value.keywords)
             self.out += pickle.NEWOBJ_EX

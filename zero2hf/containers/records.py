@@ -54,7 +54,7 @@ def as_mapping(value: Any) -> dict[Any, Any]:
     """The entries of a dict or of any subclass. `None` stands for a feature that was not used."""
     if isinstance(value, dict):
         return value
-    if isinstance(value, Instance) and (value.entries is not None or value.kind.endswith("Dict")):
+    if is_mapping(value):
         return value.entries or {}
     if value is None:
         return {}
@@ -62,7 +62,13 @@ def as_mapping(value: Any) -> dict[Any, Any]:
 
 
 def is_mapping(value: Any) -> bool:
-    return isinstance(value, dict) or (isinstance(value, Instance) and value.entries is not None)
+    if not isinstance(value, Instance):
+        return isinstance(value, dict)
+    if value.entries is not None or value.kind == "collections.defaultdict":
+        return True
+    # An empty one shows only by its name. Others of such a name keep their entries in an argument or in `data`.
+    elsewhere = any(value.arguments) or any(isinstance(s, dict) and s.get("data") for s in value.states or ())
+    return value.kind.endswith("Dict") and not elsewhere
 
 
 def as_named(value: Any) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import struct
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +14,10 @@ from zero2hf.containers.files import LimitExceeded, opened, read_at
 from zero2hf.containers.layout import FileLayout, Placement
 from zero2hf.containers.records import as_int
 from zero2hf.containers.torch_records import as_shape
+from zero2hf.errors import CheckpointError
 from zero2hf.tensors import LazyTensor, Storage, Stored, dtypes
+
+_SURROGATE = re.compile("[\ud800-\udfff]")  # a pickle may hold one, but UTF-8 cannot
 
 
 def read_safetensors(path: Path) -> dict[str, Stored]:
@@ -46,6 +50,8 @@ def safetensors_layout(tensors: Mapping[str, LazyTensor]) -> FileLayout:
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     starts, end = {}, 0
     for name in sorted(tensors, key=lambda name: (rank[tensors[name].dtype], name)):
+        if name == "__metadata__" or _SURROGATE.search(name):
+            raise CheckpointError(f"A safetensors file cannot hold a tensor named '{name}'. Pass --format bin.")
         tensor = tensors[name]
         starts[name], end = end, end + tensor.nbytes
         header[name] = {
@@ -53,7 +59,7 @@ def safetensors_layout(tensors: Mapping[str, LazyTensor]) -> FileLayout:
             "shape": tensor.shape,
             "data_offsets": [starts[name], end],
         }
-    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode("utf-8", "backslashreplace")
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
     head = struct.pack("<Q", len(text)) + text
     placements = [Placement(name, tensors[name], len(head) + start) for name, start in starts.items()]

@@ -70,11 +70,16 @@ def read_torch_file(path: Path, cache: PickleCache | None = None) -> TorchFile:
         raise ValueError("it was not written by torch.save" if start else "it is empty")
 
 
+def _is_class_source(value: Persistent) -> bool:
+    """The format before zip refers to the source code of each `nn.Module` class as it does to a storage."""
+    return isinstance(value.identifier, tuple) and value.identifier[:1] == ("module",)
+
+
 def persistent_ids(root: Any) -> Iterator[Persistent]:
     pending, seen = [root], {id(root)}
     while pending:
         value = pending.pop()
-        if isinstance(value, Persistent):
+        if isinstance(value, Persistent) and not _is_class_source(value):
             yield value
         for child in children(value):
             if id(child) not in seen:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+import shutil
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from zero2hf.checkpoints import hf_folder
 from zero2hf.containers.files import list_folder, read_small
 from zero2hf.engine.publishing import move_into_place, remove, uninterrupted
-from zero2hf.engine.writer import sync_folder
+from zero2hf.engine.writer import sync_folder, writing
 from zero2hf.errors import CheckpointError, OutputError
 from zero2hf.exports import manifest
 from zero2hf.exports.folders import ADAPTER_FOLDER, Folder
@@ -22,6 +24,7 @@ from zero2hf.text import some
 
 _ENTRIES = (*hf_folder.MODEL_ENTRIES, *hf_folder.ADAPTER_ENTRIES)
 _UNFINISHED_MANIFEST = f"{manifest.NAME}.unfinished"
+_SET_ASIDE = ".replaced-"
 
 
 def _is_weights(name: str) -> bool:
@@ -117,26 +120,92 @@ def _is_one_rename(replacements: Sequence[Replacement]) -> bool:
     return not others and len(first.folder.weights) == 1 and not first.changed_files and not first.stale
 
 
+class Renames:
+    """Changes to output folders that can be taken back."""
+
+    def __init__(self) -> None:
+        self.undo: list[tuple[Path, Path]] = []
+
+    def move(self, source: Path, target: Path) -> None:
+        final = os.path.lexists(target)  # what is replaced this way cannot come back
+        move_into_place(source, target)
+        if final:
+            self.undo.clear()
+        else:
+            self.undo.append((target, source))
+
+    def set_aside(self, path: Path, staging: Path) -> None:
+        """Into the staging folder. That is also quick, where deleting a large file is not."""
+        if not os.path.lexists(path):
+            return
+        with writing(path):
+            if os.path.isdir(path) and not os.path.islink(path):
+                raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
+            movable = os.stat(path.parent).st_dev == os.stat(staging).st_dev
+        if movable:
+            self.move(path, staging / f"{_SET_ASIDE}{len(self.undo)}")
+        else:
+            remove(path)
+
+    def overwrite(self, source: Path, target: Path) -> None:
+        """For a small file that may not be absent at any moment."""
+        if not os.path.isfile(target):
+            self.move(source, target)
+            return
+        backup = source.with_name(f"{_SET_ASIDE}{len(self.undo)}")
+        with writing(target):
+            shutil.copyfile(target, backup)
+        move_into_place(source, target)
+        self.undo.append((backup, target))
+
+
+@contextmanager
+def all_or_none() -> Iterator[Renames]:
+    renames = Renames()
+    with uninterrupted():
+        try:
+            yield renames
+        except BaseException:
+            # In reverse and no further than the first failure, so only through states that were passed before.
+            with suppress(OutputError):
+                for source, target in reversed(renames.undo):
+                    move_into_place(source, target)
+            raise
+
+
+def _clear(replacement: Replacement, staging: Path, renames: Renames) -> None:
+    path = replacement.folder.path
+    going = sorted(replacement.old_weights, key=lambda name: name.rpartition("/")[2] not in _ENTRIES)
+    for name in dict.fromkeys((*going, *replacement.stale)):
+        renames.set_aside(path / name, staging)
+    for parent in {path, *((path / name).parent for name in going)}:
+        sync_folder(parent)
+    for name in (name for name in replacement.stale if "/" in name):
+        with suppress(OSError):
+            os.rmdir((path / name).parent)
+
+
+def _fill(replacement: Replacement, staging: Path, renames: Renames) -> None:
+    folder = replacement.folder
+    body = [name for name in (*replacement.changed_files, *folder.weights) if name not in folder.entries]
+    for names in (body, folder.entries, [manifest.NAME]):
+        for name in names:
+            # A config may be an input too, which a second run needs.
+            place = renames.move if name in folder.weights else renames.overwrite
+            place(staging / name, folder.path / name)
+        for parent in {folder.path, *((folder.path / name).parent for name in names)}:
+            sync_folder(parent)
+
+
 def commit(replacements: Sequence[Replacement], stagings: Sequence[Path]) -> None:
     """Loaders go by a few entry files. The old ones go first and the new ones come last, so that a crash
-    in between leaves a folder that does not load, never a mixture that does."""
+    in between leaves a folder that does not load, never a mixture that does. An error brings the old ones back."""
     pairs = list(zip(replacements, stagings, strict=True))
-    with uninterrupted():
+    with all_or_none() as renames:
         for replacement, staging in pairs:
-            move_into_place(staging / _UNFINISHED_MANIFEST, replacement.folder.path / manifest.NAME)
+            renames.overwrite(staging / _UNFINISHED_MANIFEST, replacement.folder.path / manifest.NAME)
         if not _is_one_rename(replacements):
-            for replacement in reversed(replacements):
-                going = sorted(replacement.old_weights, key=lambda name: name.rpartition("/")[2] not in _ENTRIES)
-                for name in dict.fromkeys((*going, *replacement.stale)):
-                    remove(replacement.folder.path / name)
-                for name in (name for name in replacement.stale if "/" in name):
-                    with suppress(OSError):
-                        os.rmdir((replacement.folder.path / name).parent)
+            for replacement, staging in reversed(pairs):
+                _clear(replacement, staging, renames)
         for replacement, staging in pairs:
-            folder = replacement.folder
-            body = [name for name in (*replacement.changed_files, *folder.weights) if name not in folder.entries]
-            for names in (body, folder.entries, [manifest.NAME]):
-                for name in names:
-                    move_into_place(staging / name, folder.path / name)
-                for parent in {folder.path, *((folder.path / name).parent for name in names)}:
-                    sync_folder(parent)
+            _fill(replacement, staging, renames)

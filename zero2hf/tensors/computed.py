@@ -32,7 +32,7 @@ class Constant(LazyTensor):
         return iter(())
 
     def fill(self, start: int, out: torch.Tensor, loader: Loader) -> None:
-        out.fill_(self.value)
+        out.fill_(out.new_full((), self.value, dtype=self.dtype.as_torch))
 
 
 class Computed(LazyTensor):

@@ -70,6 +70,8 @@ class Join(LazyTensor):
 
 
 def join(parts: Sequence[LazyTensor], axis: int = 0) -> LazyTensor:
+    if axis < 0:
+        raise ValueError("axes are counted from the front")
     return parts[0] if len(parts) == 1 else Join(parts, axis)
 
 

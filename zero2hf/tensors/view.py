@@ -133,5 +133,7 @@ def narrow(tensor: LazyTensor, axis: int, start: int, length: int) -> LazyTensor
 
 
 def permute(tensor: LazyTensor, *axes: int) -> LazyTensor:
+    if sorted(axes) != list(range(len(tensor.shape))):
+        raise ValueError(f"{axes} is no order of the axes of {tensor.shape}")
     base, strides, offset = _layout(tensor)
     return strided(base, [tensor.shape[axis] for axis in axes], [strides[axis] for axis in axes], offset)

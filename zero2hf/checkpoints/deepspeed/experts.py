@@ -17,7 +17,7 @@ from zero2hf.containers.torch_records import is_tensor
 from zero2hf.errors import CheckpointError
 from zero2hf.tensors import LazyTensor, Shape, join, narrow, stack, take
 
-_NUMBERED = re.compile(r"(.*\.deepspeed_experts\.)(\d+)(\..*)")
+_NUMBERED = re.compile(r"(.*\.deepspeed_experts\.)(\d{1,9})(\..*)")
 _STACKED = re.compile(r"(.*)\.experts\.w[123]")
 
 

@@ -49,6 +49,7 @@ def _match(
 
 def _cut_like(flat: LazyTensor, copies: Mapping[str, LazyTensor]) -> list[LazyTensor]:
     """A flat master has its parameters where the flat 16-bit storage of the same length has them."""
+    flat = reshape(flat, (flat.numel,))
     views: dict[Storage, list[Stored]] = {}
     for copy in copies.values():
         if isinstance(copy, Stored) and copy.storage.nbytes == flat.numel * copy.dtype.itemsize:
