@@ -57,7 +57,8 @@ def main() -> int:
             for name in options.races:
                 print(f"{name}, stage {stage}", file=sys.stderr)
                 try:
-                    print(f"\n{report.table(RACES[name](setup))}", flush=True)
+                    race = RACES[name](setup)
+                    print(f"\n{report.table(race)}\n\n{race.remark}".rstrip(), flush=True)
                 except BenchmarkError as error:
                     print(f"\nerror: {error}", file=sys.stderr)
                     return 1

@@ -31,6 +31,7 @@ class Race:
     title: str
     contenders: list[Contender]
     peer: Contender  # the one that ratios refer to
+    remark: str = ""
 
 
 def run(contender: Contender, inputs: Path) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,6 +74,16 @@ def merge(setup: Setup) -> Race:
     return race
 
 
+def checks(setup: Setup) -> Race:
+    tag, out = setup.tag, setup.output
+    modes = {"without checks": "unchecked", "with checks": "checked", "imports alone": "imports"}
+    contenders = [Contender(name, [PEERS / "streaming.py", mode, tag, out], out) for name, mode in modes.items()]
+    measure.take_turns(contenders, setup.step, setup.repeat)
+    unchecked, checked, imports = (statistics.median(contender.seconds) for contender in contenders)
+    remark = f"The checks take {(checked - unchecked) / (checked - imports):.0%} of the time beyond imports."
+    return Race(setup.title("checks", setup.step), contenders, contenders[0], remark)
+
+
 def strip(setup: Setup) -> Race:
     tag, step, out = setup.tag, setup.step, setup.output
     # An untimed run tells how many bytes the copy must move.
@@ -87,4 +98,4 @@ def strip(setup: Setup) -> Race:
     return Race(setup.title("strip", step), contenders, peer)
 
 
-RACES: dict[str, Callable[[Setup], Race]] = {"convert": convert, "merge": merge, "strip": strip}
+RACES: dict[str, Callable[[Setup], Race]] = {"convert": convert, "merge": merge, "checks": checks, "strip": strip}

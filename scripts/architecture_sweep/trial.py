@@ -71,7 +71,8 @@ def _expected_in_bf16(model_class: Any, folder: Path, fp32: Tensors) -> Tensors 
     if saved.keys() != fp32.keys():
         return None
     # Only the dtypes are taken, since a few classes initialise some tensors anew on loading.
-    return {name: tensor.to(saved[name].dtype) for name, tensor in fp32.items()}
+    # Integers stay as they are, though loading turns a counter inside an fp32-kept module into a float.
+    return {name: t.to(saved[name].dtype) if t.is_floating_point() else t for name, t in fp32.items()}
 
 
 def _read(folder: Path) -> Tensors:
