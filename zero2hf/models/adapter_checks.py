@@ -65,7 +65,7 @@ def check_by_names(adapter: AdapterParts) -> None:
         if not _is_target(module, document.get("target_modules")):
             raise misfit(config, f"{module} is not among its target_modules")
     saved = document.get("modules_to_save") or ()
-    for name in map(base_name, adapter.modules):
+    for name in map(base_name, adapter.modules if not document.get("ensure_weight_tying") else ()):
         if not any(f"{module}." in name for module in saved) and document.get("task_type") in (
             None,
             "CAUSAL_LM",

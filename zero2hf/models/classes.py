@@ -105,7 +105,7 @@ def find_classes(
     if model_type not in transformers.CONFIG_MAPPING:
         return None
     by_task = internals.class_names(model_type)
-    for_task = by_task.get(_TASKS.get(task or "", ""), [])
+    for_task = by_task.get(_TASKS[task], []) if task in _TASKS else []
     # An adapter that brings a head outranks the config, which is the base model's.
     if for_task and name not in for_task and (name is None or task in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")):
         name = for_task[0]

@@ -65,7 +65,6 @@ def _patch_before_fusing(
 
 def complete_checked(
     fit: Fit,
-    outside: Weights,
     adapters: Sequence[AdapterParts],
     merged: AdapterParts | None,
     sources: Sources,
@@ -89,7 +88,7 @@ def complete_checked(
     copies = {fit.model_name(base_name(key)): t for adapter in reversed(adapters) for key, t in adapter.modules.items()}
     stand_ins = {name: tensor for name, tensor in copies.items() if name}
     tensors = filling.fill(fit, fit.place(own), base_tensors, stand_ins, base if needed else None)
-    leftovers = filling.sort_strays(fit, lambda name: is_named(name, named), notes) | outside
+    leftovers = filling.sort_strays(fit, lambda name: is_named(name, named), notes) | fit.parts.distinct_outside()
     if base and needed:
         _require_named(leftovers, named, base)
         notes.remark(f"Filled in {count(len(fit.unfilled()), 'frozen tensor')} from {base.folder}.")
@@ -134,7 +133,6 @@ def _fill_unchecked(parts: Sorted, leftovers: Weights, sources: Sources, named: 
 
 def complete_unchecked(
     parts: Sorted,
-    outside: Weights,
     merged: AdapterParts | None,
     incomplete: bool,
     sources: Sources,
@@ -142,7 +140,7 @@ def complete_unchecked(
     dtype: DType | None,
 ) -> Completed:
     """With no model to ask, every name is written, tied ones too."""
-    leftovers = dict(outside)
+    leftovers = parts.distinct_outside()
     weights = _fill_unchecked(parts, leftovers, sources, named) if incomplete else dict(parts.base)
     before = {name: weight.tensor for name, weight in weights.items() if weight.tensor}
     for name, patch in (merge_patches(merged, None) if merged else {}).items():

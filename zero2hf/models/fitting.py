@@ -113,7 +113,7 @@ class Fitter:
             Blueprint(classes.declared, classes.config_class, document, dtype, origin)
         )
         best = declared
-        if not declared or declared.accounted < len(declared.parts.base):
+        if not declared or declared.accounted < len(declared.parts.base) + len(declared.parts.outside):
             fits = []
             for model_class in classes.alternatives():
                 try:

@@ -178,6 +178,8 @@ class Converter(Renamer):
             for entry in transforms
             if entry.was_used() or not (only or isinstance(entry, self._core.PrefixChange))
         ]
+        if not self.model._weight_conversions:
+            return tensors
         reverted: Tensors = self._core.revert_weight_conversion(self.model, tensors)
         return reverted
 

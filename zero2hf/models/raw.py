@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from zero2hf.checkpoints.checkpoint import Checkpoint, Role, Weight, Weights
-from zero2hf.models.assembly import Tensors
-from zero2hf.models.training_names import packed_names
+from zero2hf.errors import CheckpointError
+from zero2hf.models.assembly import Assembly, Tensors
+from zero2hf.models.training_names import Sorted, clean_names, packed_names
 from zero2hf.notes import Notes
+from zero2hf.options import Options
 from zero2hf.tensors import DType, LazyTensor, cast
 from zero2hf.text import count, some
 
@@ -35,3 +37,27 @@ def warn_of_absent(checkpoint: Checkpoint, notes: Notes) -> None:
         notes.warn(
             f"The checkpoint has no values for {count(len(absent), 'tensor')}: {some(absent)}. --base fills them in."
         )
+
+
+def with_filled(weights: Weights, parts: Sorted, base: Mapping[str, LazyTensor]) -> Weights:
+    """The training state dict with the base's tensors under the names that they had in it."""
+    present, filled = clean_names(weights), dict(weights)
+    for name, tensor in base.items():
+        full = parts.prefix + parts.training_name(name)
+        if full not in present or present[full].tensor is None:
+            filled[full] = Weight(tensor, Role.FROZEN, tensor.dtype)
+    return filled
+
+
+def state_dict(
+    checkpoint: Checkpoint, weights: Weights, dtype: DType | None, options: Options, notes: Notes
+) -> Assembly:
+    weights = {name: weight for name, weight in weights.items() if name.startswith(options.prefix or "")}
+    if options.exclude_frozen_parameters:
+        weights = only_trained(weights)
+    elif not options.base:
+        warn_of_absent(checkpoint, notes)
+    tensors = as_trained(weights, dtype)
+    if not tensors.values:
+        raise CheckpointError(f"{checkpoint.location.tag} holds no tensor that these options select. Check them.")
+    return Assembly(dtype or checkpoint.precision, tensors)

@@ -93,7 +93,7 @@ class Sources:
             raise ModelError(f"It is not clear which folder the base model '{self.named}' is. Pass --base.")
         if folder is None or (weights and folder == hub.cached_folder(self.named, self._revision)):
             folder = hub.fetch_folder(self.named, self._files, weights, self._revision)
-        self._notes.remark(f"Using the base model that the checkpoint names: {self.named}.")
+        self._notes.remark(f"Using the base model that the checkpoint names: {folder}.")
         self._base = folder
         return folder
 

@@ -58,6 +58,12 @@ class Sorted:
     def adapter_names(self) -> list[AdapterName]:
         return [name for tensors in self.adapters.values() for name in tensors]
 
+    def distinct_outside(self) -> Weights:
+        """What lies outside the model, less the other names of its own tensors."""
+        inside = {weight.tensor for weights in self.adapters.values() for weight in weights.values()}
+        inside.update(self.tensors.values())
+        return {name: weight for name, weight in self.outside.items() if weight.tensor and weight.tensor not in inside}
+
     def looks_incomplete(self, frozen_excluded: bool) -> bool:
         """Whether frozen weights were left out, as far as that shows without a model."""
         if frozen_excluded or self.packed or len(self.tensors) < len(self.base):
