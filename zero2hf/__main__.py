@@ -1,5 +1,5 @@
 import sys
 
-from zero2hf.cli import main
+from zero2hf.cli import run_program
 
-sys.exit(main())
+sys.exit(run_program())

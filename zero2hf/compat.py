@@ -44,8 +44,8 @@ def get_fp32_state_dict_from_zero_checkpoint(
 ) -> dict[str, Any]:
     """The state dict under its training names, with tied names sharing one tensor.
 
-    As with DeepSpeed's, masters and float buffers are float32 and frozen parameters keep their dtype.
-    Unlike it, this drops no weight, and integer buffers stay integers.
+    As with DeepSpeed's, float buffers become float32, and masters and frozen parameters keep their dtype.
+    Unlike it, this drops no weight and checks CRCs.
     """
     options, notes = Options.parse({}), Notes()
     checkpoint, _ = read_checkpoint(locate(checkpoint_dir, tag, notes), options, notes)
@@ -53,7 +53,7 @@ def get_fp32_state_dict_from_zero_checkpoint(
         raw.warn_of_absent(checkpoint, notes)
     weights = raw.only_trained(checkpoint.weights) if exclude_frozen_parameters else checkpoint.weights
     widened = {
-        w.tensor: w.tensor if w.role is Role.FROZEN else cast(w.tensor, FLOAT32) for w in weights.values() if w.tensor
+        w.tensor: cast(w.tensor, FLOAT32) if w.role is Role.BUFFER else w.tensor for w in weights.values() if w.tensor
     }
     tensors = {name: widened[weight.tensor] for name, weight in weights.items() if weight.tensor}
     if not lazy_mode:

@@ -86,6 +86,7 @@ class Options:
     trust_remote_code: bool = False
     imports: tuple[str, ...] = ()
     num_proc: int = 1
+    distributed: bool = False
     dry_run: bool = False
     force: bool = False
     quiet: bool = False

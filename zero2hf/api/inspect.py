@@ -19,7 +19,7 @@ from zero2hf.checkpoints.deepspeed.reader import DeepSpeedReader
 from zero2hf.checkpoints.deepspeed.save import Save
 from zero2hf.checkpoints.export import Export
 from zero2hf.checkpoints.locate import is_finished, is_run, locate_also, steps_of_run, tags_in
-from zero2hf.checkpoints.trainers import M4, Location
+from zero2hf.checkpoints.trainers import Location
 from zero2hf.containers.files import read_json
 from zero2hf.errors import CheckpointError, ModelError
 from zero2hf.exports.folders import absolute
@@ -32,7 +32,7 @@ from zero2hf.models.sources import Sources
 from zero2hf.models.training_names import TrainingNames, clean_names
 from zero2hf.notes import Notes
 from zero2hf.options import Options
-from zero2hf.tensors import BFLOAT16, FLOAT32
+from zero2hf.tensors import FLOAT32
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ def _with_weights(report: Inspection, checkpoint: Checkpoint, hints: Hints, opti
     for name, weight in names.weights.items():
         if weight.tensor and not weight.tied_to:
             numel[weight.role] += weight.tensor.numel
-            dtype = FLOAT32 if name in names.parsed else BFLOAT16 if location.trainer is M4 else weight.dtype
+            dtype = FLOAT32 if name in names.parsed else location.trainer.dtype or weight.dtype
             if weight.role is Role.TRAINED or not (parts.adapters and left_out):
                 output_bytes += weight.tensor.numel * (dtype if weight.dtype.castable else weight.dtype).itemsize
 

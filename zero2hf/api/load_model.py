@@ -10,6 +10,7 @@ from zero2hf.api.weights import assemble, finite_check
 from zero2hf.engine.memory import load_tensors
 from zero2hf.engine.reader import Reader
 from zero2hf.errors import ModelError, UsageError
+from zero2hf.models.adapters import PROMPT_KEY
 from zero2hf.options import Options
 
 
@@ -52,6 +53,7 @@ def load_model(path: PathLike, **options: Any) -> Any:
         else:
             model.add_adapter(adapter.name, config)
         state = load_tensors(adapter.tensors.values, reader, finite)
-        if unexpected := peft.set_peft_model_state_dict(model, state, adapter.name).unexpected_keys:
+        report = peft.set_peft_model_state_dict(model, state, adapter.name)
+        if unexpected := [key for key in report.unexpected_keys if key != PROMPT_KEY]:  # that one is loaded apart
             raise ModelError(f"PEFT did not load {unexpected[0]}. Use convert, and load its output.")
     return model.eval()

@@ -71,7 +71,9 @@ def _pair(left: Location | Export, right: Location | Export, findings: Findings)
             else _pair(right, left, findings)[::-1]
         )
     if isinstance(right, Export):
-        checkpoint, hints = _read(left, options, notes)
+        # Where the files do not say how tensors were cut, the export's config can.
+        with_config = replace(options, base=options.base or (right.config and str(right.config.parent)))
+        checkpoint, hints = _read(left, with_config, notes)
         return pairing.pair_checkpoint_and_export(checkpoint, right, hints, options, notes)
     ours, theirs = _read(left, options, notes)[0], _read(right, replace(options, also=()), notes)[0]
     return pairing.side_of_checkpoint(ours), pairing.side_of_checkpoint(theirs)

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from zero2hf.checkpoints.trainers import Location
 from zero2hf.containers.torch_file import TorchFile
-from zero2hf.tensors import DType, LazyTensor, Shape, SourceFile, Storage
+from zero2hf.engine.blocks import storages_of
+from zero2hf.tensors import DType, LazyTensor, Shape, SourceFile
 
 
 class Role(Enum):
@@ -59,13 +60,6 @@ class Checkpoint:
     @property
     def tensors(self) -> dict[str, LazyTensor]:
         return {name: weight.tensor for name, weight in self.weights.items() if weight.tensor is not None}
-
-
-def storages_of(tensors: Iterable[LazyTensor]) -> list[Storage]:
-    """Every storage that `tensors` draw on, in a fixed order."""
-    spans = (tensor.reads(0, tensor.numel) for tensor in tensors if tensor.numel)
-    groups = dict.fromkeys(read.storages for reads in spans for read in reads)
-    return list(dict.fromkeys(storage for group in groups for storage in group))
 
 
 def fingerprint(tensors: Iterable[LazyTensor]) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from zero2hf.checkpoints.deepspeed.rank_files import is_tag_folder, rank_file_kind
 from zero2hf.checkpoints.trainers import ACCELERATE, Location
 from zero2hf.containers.files import is_plain_name, list_folder, read_line, unreadable
+from zero2hf.containers.mounts import peer_of
 from zero2hf.errors import BusyError, CheckpointError, UsageError
 from zero2hf.notes import Notes
 from zero2hf.text import some
@@ -80,7 +81,9 @@ def is_finished(location: Location) -> bool:
 def _choose(folder: Path, steps: list[Location], notes: Notes) -> Location:
     if len(steps) == 1 and steps[0].tag.parent == _tag_parent(folder):
         return steps[0]
-    numbered = [step for step in steps if step_number(step) is not None]
+    numbered = sorted(
+        (step for step in steps if step_number(step) is not None), key=lambda step: step_number(step) or 0
+    )
     names = some((step.tag.relative_to(folder) for step in steps), 6)
     if len({step.step_folder.parent for step in numbered or steps}) > 1 or (not numbered and len(steps) > 1):
         raise CheckpointError(f"{folder} holds several checkpoints ({names}). Point at one, or pass --tag.")
@@ -172,6 +175,8 @@ def locate(path: str | os.PathLike[str], tag: str | None, notes: Notes, whole_st
 
 def locate_also(path: str | os.PathLike[str], main: Location) -> Path:
     """The folder under `path` that holds more ranks of `main`."""
+    if peer_of(path):
+        return Path(path)
     folder = _folder_of(Path(os.path.abspath(os.path.expanduser(path))))
     if is_tag_folder(folder):
         return folder

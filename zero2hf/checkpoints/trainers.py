@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from zero2hf.tensors import BFLOAT16, DType
+
 DEFAULT_OUTPUT = "hf"
 _VALUE_HEAD = ("v_head.*",)  # TRL's wrapper, under any trainer
 
@@ -26,6 +28,7 @@ class Trainer:
     extras: tuple[str, ...] = _VALUE_HEAD  # trained tensors that are rightly no part of the model
     prefix: str | None = None  # the model, when several sub-modules fit
     wraps: bool = False  # the model is always an attribute of something else
+    dtype: DType | None = None  # of the export, whatever training used
     model_output: str | None = None  # where the trainer's other tools expect the result
     adapter_output: str | None = None
 
@@ -56,6 +59,7 @@ M4 = Trainer(
     tokenizer=("tokenizer",),
     adapter=("unwrapped_adapter",),
     finished="finished-saving",
+    dtype=BFLOAT16,
     model_output="unwrapped_model",
     adapter_output="unwrapped_adapter",
 )

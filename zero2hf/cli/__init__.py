@@ -1,5 +1,5 @@
 """The command line: one file for each command, which parses, calls the public API and prints."""
 
-from zero2hf.cli.main import main
+from zero2hf.cli.main import main, run_program
 
-__all__ = ["main"]
+__all__ = ["main", "run_program"]

@@ -52,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         const="safetensors",
         help=argparse.SUPPRESS,
     )
+    flag(group, "--distributed", "share the work among the processes of torchrun or srun")
     flag(group, "--raw", "no model: the state dict under its training names")
     flag(group, "--exclude-frozen-parameters", "only what was trained; implies --raw")
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import stat
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from zero2hf import limits
+from zero2hf.containers import mounts
 from zero2hf.errors import CheckpointError
 from zero2hf.tensors import SourceFile, Storage
 
@@ -60,6 +63,10 @@ def blaming(path: Path) -> Iterator[None]:
 @contextmanager
 def opened(path: Path) -> Iterator[tuple[SourceFile, BinaryIO]]:
     with blaming(path):
+        if peer := mounts.peer_of(path):
+            remote = mounts.RemoteFile(peer, path)
+            yield remote.file, io.BufferedReader(remote)
+            return
         if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would block
             raise ValueError("it is not a regular file")
         with open(path, "rb") as stream:
@@ -73,9 +80,11 @@ def whole_file(path: Path, crc: int | None = None) -> Storage:
 
 
 def read_at(stream: BinaryIO, offset: int, nbytes: int) -> bytes:
-    data = os.pread(stream.fileno(), nbytes, offset)
+    raw = getattr(stream, "raw", None)
+    pread = raw.pread if isinstance(raw, mounts.RemoteFile) else partial(os.pread, stream.fileno())
+    data = pread(nbytes, offset)
     while len(data) < nbytes:
-        if not (more := os.pread(stream.fileno(), nbytes - len(data), offset + len(data))):
+        if not (more := pread(nbytes - len(data), offset + len(data))):
             raise ValueError("it ends early, so it was probably truncated")
         data += more
     return data
@@ -106,9 +115,18 @@ def read_line(path: Path) -> str:
 def list_folder(folder: Path) -> list[str]:
     """Sorted names, less the hidden ones: `._*`, `.nfs*` and rsync's partial files are no part of a save."""
     try:
-        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+        peer = mounts.peer_of(folder)
+        names = peer.listing(mounts.local_part(folder)) if peer else os.listdir(folder)
+        return sorted(name for name in names if not name.startswith("."))
     except OSError as error:
         raise unreadable(folder, error) from error
+
+
+def exists(path: Path) -> bool:
+    if peer := mounts.peer_of(path):
+        with suppress(OSError):
+            return bool(peer.status(mounts.local_part(path)))
+    return os.path.exists(path)
 
 
 def is_plain_name(name: str) -> bool:

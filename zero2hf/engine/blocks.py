@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from zero2hf.engine.pool import run_all
 from zero2hf.engine.reader import Reader
-from zero2hf.tensors import LazyTensor, Stored, lazy
+from zero2hf.tensors import LazyTensor, Storage, Stored, lazy
 
 _BLOCKS_IN_A_TASK = 4096
 
@@ -17,6 +17,13 @@ class Block(NamedTuple):
     number: int  # of its tensor
     start: int
     stop: int
+
+
+def storages_of(tensors: Iterable[LazyTensor]) -> list[Storage]:
+    """Every storage that `tensors` draw on, in a fixed order."""
+    spans = (tensor.reads(0, tensor.numel) for tensor in tensors if tensor.numel)
+    groups = dict.fromkeys(read.storages for reads in spans for read in reads)
+    return list(dict.fromkeys(storage for group in groups for storage in group))
 
 
 def _source_position(tensor: LazyTensor) -> tuple[str, int]:
@@ -32,7 +39,7 @@ def _block_length(tensor: LazyTensor) -> int:
     return lazy.BLOCK_ELEMENTS // row * row or lazy.BLOCK_ELEMENTS
 
 
-def _tasks(tensors: Sequence[LazyTensor]) -> Iterator[list[Block]]:
+def tasks_of(tensors: Sequence[LazyTensor]) -> Iterator[list[Block]]:
     filled = [number for number, tensor in enumerate(tensors) if tensor.numel]
     task: list[Block] = []
     elements = 0
@@ -49,13 +56,19 @@ def _tasks(tensors: Sequence[LazyTensor]) -> Iterator[list[Block]]:
         yield task
 
 
+def run_task(
+    task: list[Block],
+    tensors: Sequence[LazyTensor],
+    reader: Reader,
+    work: Callable[[Block], None],
+    merge_reads: bool = True,
+) -> None:
+    mergeable = task if merge_reads and len(task) > 1 else []
+    reader.prefetch(read for number, start, stop in mergeable for read in tensors[number].reads(start, stop))
+    for block in task:
+        work(block)
+
+
 def for_each_block(tensors: Sequence[LazyTensor], reader: Reader, work: Callable[[Block], None]) -> None:
     """Call `work` on the reader's threads. The blocks do not depend on how many there are."""
-
-    def run(task: list[Block]) -> None:
-        mergeable = task if len(task) > 1 else []
-        reader.prefetch(read for number, start, stop in mergeable for read in tensors[number].reads(start, stop))
-        for block in task:
-            work(block)
-
-    run_all(run, _tasks(tensors), reader.threads)
+    run_all(lambda task: run_task(task, tensors, reader, work), tasks_of(tensors), reader.threads)

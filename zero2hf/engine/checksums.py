@@ -7,6 +7,8 @@ from bisect import bisect_right
 
 from zlib_ng import zlib_ng
 
+Run = tuple[int, int, int]  # start, stop and CRC
+
 
 class RunningCrc:
     """The checksummed runs of one storage. Runs that touch are combined at once."""
@@ -26,11 +28,17 @@ class RunningCrc:
         with self._lock:
             gaps = self.gaps(offset, stop)
         for low, high in gaps:
-            crc = zlib_ng.crc32(data[low - offset : high - offset])
-            with self._lock:
-                # Another thread may have brought some of the same bytes; the rest then stays a gap.
-                if self.gaps(low, high) == [(low, high)]:
-                    self._insert(low, high, crc)
+            self.add_run(low, high, zlib_ng.crc32(data[low - offset : high - offset]))
+
+    def add_run(self, start: int, stop: int, crc: int) -> None:
+        with self._lock:
+            # Another thread or process may have brought some of the same bytes; the rest then stays a gap.
+            if self.gaps(start, stop) == [(start, stop)]:
+                self._insert(start, stop, crc)
+
+    @property
+    def runs(self) -> list[Run]:
+        return list(zip(self._starts, self._stops, self._crcs, strict=True))
 
     def gaps(self, start: int, stop: int) -> list[tuple[int, int]]:
         found = []

@@ -7,17 +7,22 @@ import resource
 import threading
 from collections import Counter
 
-from zero2hf.containers.files import damaged, unreadable
+from zero2hf.containers import mounts
+from zero2hf.containers.files import damaged, opened, read_at, unreadable
 from zero2hf.errors import CheckpointError
 from zero2hf.tensors import SourceFile
 
 
 def require_unchanged(file: SourceFile, descriptor: int | None = None) -> None:
     try:
-        status = os.stat(file.path if descriptor is None else descriptor)
+        if peer := mounts.peer_of(file.path):
+            now = peer.status(mounts.local_part(file.path))
+        else:
+            status = os.stat(file.path if descriptor is None else descriptor)
+            now = status.st_size, status.st_mtime_ns, status.st_ino
     except OSError as error:
         raise unreadable(file.path, error) from error
-    if (status.st_size, status.st_mtime_ns, status.st_ino) != (file.size, file.modified_ns, file.inode):
+    if now != (file.size, file.modified_ns, file.inode):
         raise CheckpointError(
             f"{file.path} changed while it was being read. Wait until nothing writes to it, then run again."
         )
@@ -34,6 +39,11 @@ class Descriptors:
 
     def read_into(self, file: SourceFile, offset: int, buffer: memoryview) -> None:
         """`pread`, not `mmap`: a truncated file or a network fault is then an error and not SIGBUS."""
+        if mounts.peer_of(file.path):
+            with opened(file.path) as (_, stream):
+                buffer[:] = read_at(stream, offset, len(buffer))
+            self.seen.add(file)
+            return
         try:
             descriptor = self._acquire(file)
             try:

@@ -10,12 +10,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from zero2hf.engine.writer import sync_folder, writing
+from zero2hf.engine.writer import STAGING_NAME, sync_folder, writing
 from zero2hf.errors import BusyError, OutputError
 from zero2hf.text import size
 
 LOCK_NAME = ".zero2hf.lock"
-STAGING_NAME = ".zero2hf-partial"
 
 
 def nearest_existing(path: Path) -> Path:

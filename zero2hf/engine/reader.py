@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from zero2hf.containers.files import damaged
-from zero2hf.engine.checksums import RunningCrc
+from zero2hf.engine.checksums import Run, RunningCrc
 from zero2hf.engine.descriptors import Descriptors, require_unchanged
 from zero2hf.engine.pool import default_threads, run_all
 from zero2hf.engine.progress import Advance
@@ -81,13 +81,28 @@ class Reader:
         for index, storage in enumerate(read.storages):
             if read.offset + read.nbytes > storage.nbytes:
                 raise damaged(storage.file.path, f"{storage.name} is shorter than the other ranks'")
-            part = out[index * read.nbytes : (index + 1) * read.nbytes]
-            self._descriptors.read_into(storage.file, storage.offset + read.offset, part)
-            if self._every_byte:
-                self._every_byte(read.nbytes)
-            tracked = self._every_byte or (self._checksums and storage.crc is not None)
-            if tracked and storage not in self._sound:
-                (self._crcs.get(storage) or self._crcs.setdefault(storage, RunningCrc())).add(read.offset, part)
+            self._read_part(storage, read.offset, out[index * read.nbytes : (index + 1) * read.nbytes])
+
+    def _read_part(self, storage: Storage, offset: int, out: memoryview) -> None:
+        self._descriptors.read_into(storage.file, storage.offset + offset, out)
+        self._record(storage, offset, out)
+
+    def _record(self, storage: Storage, offset: int, data: memoryview) -> None:
+        if self._every_byte:
+            self._every_byte(len(data))
+        if (self._every_byte or (self._checksums and storage.crc is not None)) and storage not in self._sound:
+            self._crc_of(storage).add(offset, data)
+
+    def _crc_of(self, storage: Storage) -> RunningCrc:
+        return self._crcs.get(storage) or self._crcs.setdefault(storage, RunningCrc())
+
+    def runs(self) -> dict[Storage, list[Run]]:
+        """What has been checksummed so far, for another process to `absorb`."""
+        return {storage: crc.runs for storage, crc in self._crcs.items()}
+
+    def absorb(self, storage: Storage, runs: Iterable[Run]) -> None:
+        for run in runs:
+            self._crc_of(storage).add_run(*run)
 
     def prefetch(self, reads: Iterable[Read]) -> None:
         """Do those of this thread's next reads that touch each other as one, and forget earlier ones.

@@ -44,6 +44,7 @@ class FiniteCheck:
     buffers: Container[str] = ()  # may hold anything, as masks do
     tolerate: bool = False
     found: dict[str, str] = field(default_factory=dict)  # what was tolerated, by tensor
+    may_be_narrowed: bool = False  # some values were cast by another process, so overflow looks like infinity
     _suspects: set[Storage] = field(default_factory=set)
 
     def examine(self, name: str, tensor: LazyTensor, start: int, data: memoryview, reader: Reader) -> None:
@@ -72,6 +73,8 @@ class FiniteCheck:
         source = (tensor.source if isinstance(tensor, Cast) else tensor).load(start, stop, reader)
         if name not in self.buffers and not source.isfinite().all():
             kind = "NaN" if source.isnan().any() else "infinity"
+            if kind == "infinity" and self.may_be_narrowed:
+                kind += f", or a value that overflows {tensor.dtype}"
             return f"{name} holds {kind}: training may have diverged. Use an earlier step"
         rounded = source.to(tensor.dtype.as_torch)
         # A very negative entry of a mask does its job as well when it becomes infinite.

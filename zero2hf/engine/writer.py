@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from zero2hf.engine.values import FiniteCheck, block_bytes
 from zero2hf.errors import OutputError
 from zero2hf.tensors import LazyTensor, Stored
 
+STAGING_NAME = ".zero2hf-partial"
 _WORTH_FLUSHING = 2**18
 
 
@@ -57,67 +58,97 @@ def sync_folder(folder: Path) -> None:
         os.fsync(descriptor)
 
 
+def _make_folders(folder: Path) -> None:
+    """Never a staging folder: if that is gone, so is the step around it, and the trainer wants it gone."""
+    if not os.path.isdir(folder) and folder.name != STAGING_NAME:
+        _make_folders(folder.parent)
+        with suppress(FileExistsError):
+            os.mkdir(folder)
+
+
 def _known_crc(tensor: LazyTensor) -> int | None:
     """A storage that is copied whole keeps its CRC, which the reader checks."""
     return tensor.storage.crc if isinstance(tensor, Stored) and tensor.nbytes == tensor.storage.nbytes else None
 
 
-def write_files(
-    files: Mapping[Path, FileLayout], reader: Reader, finite: FiniteCheck, advance: Advance, checksum: bool = False
-) -> dict[Path, int]:
-    """Create, fill and sync `files`, and check every source that they drew on.
+class FileWriter:
+    """With `checksum`, it also works out the CRC-32 of each whole file."""
 
-    With `checksum`, returns the CRC-32 of each whole file.
-    """
-    placed = [(path, placement) for path, layout in files.items() for placement in layout.placements]
-    of_files = {path: RunningCrc() for path in files if checksum}
-    of_members = {
-        (path, offset): RunningCrc()
-        for path, (_, tensor, offset) in placed
-        if files[path].closing and _known_crc(tensor) is None
-    }
+    def __init__(
+        self,
+        files: Mapping[Path, FileLayout],
+        reader: Reader,
+        finite: FiniteCheck,
+        advance: Advance,
+        checksum: bool = False,
+    ) -> None:
+        self._files, self._reader, self._finite, self._advance = files, reader, finite, advance
+        self.placed = [(path, placement) for path, layout in files.items() for placement in layout.placements]
+        self.tensors = [placement.tensor for _, placement in self.placed]
+        self._of_files = {path: RunningCrc() for path in files if checksum}
+        self._of_members = {
+            (path, offset): RunningCrc()
+            for path, (_, tensor, offset) in self.placed
+            if files[path].closing and _known_crc(tensor) is None
+        }
 
-    def create(path: Path) -> None:
-        with writing(path.parent):
-            os.makedirs(path.parent, exist_ok=True)
-        with _descriptor(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
-            os.ftruncate(descriptor, files[path].size)
+    def create(self) -> None:
+        def create_one(path: Path) -> None:
+            with writing(path.parent):
+                _make_folders(path.parent)
+            with _descriptor(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
+                os.ftruncate(descriptor, self._files[path].size)
 
-    def write(path: Path, pieces: Iterable[tuple[int, bytes | memoryview]], sync: bool = False) -> None:
+        run_all(create_one, self._files, self._reader.threads)
+
+    def _write(self, path: Path, pieces: Iterable[tuple[int, bytes | memoryview]], sync: bool = False) -> None:
         with _descriptor(path, os.O_WRONLY) as descriptor:
             for offset, data in pieces:
-                if checksum:
-                    of_files[path].add(offset, memoryview(data))
+                if path in self._of_files:
+                    self._of_files[path].add(offset, memoryview(data))
                 _write_at(descriptor, offset, data)
             if sync:
                 os.fsync(descriptor)
 
-    def write_block(block: Block) -> None:
-        path, (name, tensor, offset) = placed[block.number]
-        data = block_bytes(tensor, block.start, block.stop, reader)
+    def write_block(self, block: Block) -> None:
+        path, (name, tensor, offset) = self.placed[block.number]
+        data = block_bytes(tensor, block.start, block.stop, self._reader)
         within = block.start * tensor.dtype.itemsize
-        if crc := of_members.get((path, offset)):
+        if crc := self._of_members.get((path, offset)):
             crc.add(within, data)
-        write(path, [(offset + within, data)])
-        advance(len(data))
-        finite.examine(name, tensor, block.start, data, reader)
+        self._write(path, [(offset + within, data)])
+        self._advance(len(data))
+        self._finite.examine(name, tensor, block.start, data, self._reader)
 
-    def member_crc(path: Path, placement: Placement) -> int:
+    def _member_crc(self, path: Path, placement: Placement) -> int:
         known = _known_crc(placement.tensor)
-        return of_members[path, placement.offset].value(placement.tensor.nbytes) if known is None else known
+        return self._of_members[path, placement.offset].value(placement.tensor.nbytes) if known is None else known
 
-    def finish(path: Path) -> None:
-        """The header comes last, so that an unfinished file has none."""
-        layout = files[path]
-        closing = layout.closing([member_crc(path, each) for each in layout.placements]) if layout.closing else ()
-        write(path, (*layout.pieces, *closing), sync=True)
+    def finish(self) -> dict[Path, int]:
+        """Headers come last, so that an unfinished file has none."""
 
-    run_all(create, files, reader.threads)
+        def finish_one(path: Path) -> None:
+            layout = self._files[path]
+            closing = layout.closing([self._member_crc(path, p) for p in layout.placements]) if layout.closing else ()
+            self._write(path, (*layout.pieces, *closing), sync=True)
+
+        run_all(finish_one, self._files, self._reader.threads)
+        return {path: crc.value(self._files[path].size) for path, crc in self._of_files.items()}
+
+
+WriteFiles = Callable[[Mapping[Path, FileLayout], Reader, FiniteCheck, Advance, bool], dict[Path, int]]
+
+
+def write_files(
+    files: Mapping[Path, FileLayout], reader: Reader, finite: FiniteCheck, advance: Advance, checksum: bool = False
+) -> dict[Path, int]:
+    """Create, fill and sync `files`, and check every source that they drew on."""
+    writer = FileWriter(files, reader, finite, advance, checksum)
+    writer.create()
     with finite.blaming_damage(reader):
-        for_each_block([placement.tensor for _, placement in placed], reader, write_block)
+        for_each_block(writer.tensors, reader, writer.write_block)
     reader.check()
-    run_all(finish, files, reader.threads)
-    return {path: crc.value(files[path].size) for path, crc in of_files.items()}
+    return writer.finish()
 
 
 def write_small_files(files: Mapping[Path, bytes]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from zero2hf.checkpoints.checkpoint import Checkpoint, storages_of
+from zero2hf.checkpoints.checkpoint import Checkpoint
 from zero2hf.checkpoints.deepspeed.copies import check_copies
 from zero2hf.checkpoints.deepspeed.moments import files_below
 from zero2hf.checkpoints.deepspeed.rank_files import RankFiles
@@ -12,6 +12,7 @@ from zero2hf.checkpoints.locate import locate_also
 from zero2hf.checkpoints.trainers import Location
 from zero2hf.containers.files import whole_file
 from zero2hf.containers.torch_file import read_torch_file
+from zero2hf.engine.blocks import storages_of
 from zero2hf.engine.compare import compare
 from zero2hf.engine.reader import Reader
 from zero2hf.errors import CheckpointError

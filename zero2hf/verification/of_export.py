@@ -6,9 +6,9 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from zero2hf.checkpoints.checkpoint import storages_of
 from zero2hf.checkpoints.export import Export, Part
 from zero2hf.containers.files import read_json, whole_file
+from zero2hf.engine.blocks import storages_of
 from zero2hf.exports.manifest import Manifest
 from zero2hf.models.adapter_checks import check_by_names
 from zero2hf.models.adapter_configs import CONFIG_NAME, AdapterConfig

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from zero2hf.checkpoints.checkpoint import Checkpoint, storages_of
+from zero2hf.checkpoints.checkpoint import Checkpoint
 from zero2hf.checkpoints.export import Export, Part
 from zero2hf.containers.files import read_json
+from zero2hf.engine.blocks import storages_of
 from zero2hf.errors import ModelError
 from zero2hf.models.adapter_configs import CONFIG_NAME, DEFAULT
 from zero2hf.models.assemble import Assembler
@@ -102,18 +103,21 @@ def _as_exported(checkpoint: Checkpoint, export: Export, hints: Hints, options: 
     return Assembler(checkpoint.location, hints, options, Notes(silent=True)).assemble(checkpoint)
 
 
+def _pair_state_dicts(checkpoint: Checkpoint, theirs: Side, notes: Notes) -> tuple[Side, Side]:
+    weights = checkpoint.weights
+    ours = {name: t for name, t in checkpoint.tensors.items() if name in theirs.model or not weights[name].tied_to}
+    filled = [name for name in theirs.model if name not in ours and (checkpoint.frozen_excluded or name in weights)]
+    if filled:
+        notes.warn(f"Not compared: {count(len(filled), 'frozen tensor')} that the checkpoint left out.")
+    return Side(ours, {}, {}), replace(theirs, model={n: t for n, t in theirs.model.items() if n not in filled})
+
+
 def pair_checkpoint_and_export(
     checkpoint: Checkpoint, export: Export, hints: Hints, options: Options, notes: Notes
 ) -> tuple[Side, Side]:
     theirs = side_of_export(export)
-    if not export.adapters and not export.extras and theirs.model.keys() == checkpoint.tensors.keys():
-        if export.config is None or not (blueprint := blueprint_of(export.config, options)):
-            return Side(checkpoint.tensors, {}, {}), theirs
-        # Even under the same names, loading may rearrange a tensor.
-        return Side(checkpoint.tensors, {}, {}), replace(theirs, model=as_loaded(theirs.model, blueprint))
     if export.model and export.config is None:
-        unneeded = {name for name, weight in checkpoint.weights.items() if weight.tied_to and name not in theirs.model}
-        return Side({name: t for name, t in checkpoint.tensors.items() if name not in unneeded}, {}, {}), theirs
+        return _pair_state_dicts(checkpoint, theirs, notes)
 
     assembly = _as_exported(checkpoint, export, hints, options, notes)
     ours = _side_of_assembly(assembly)

@@ -11,7 +11,7 @@ from typing import Any
 
 from zlib_ng import zlib_ng
 
-from zero2hf.containers.files import blaming, opened, read_at
+from zero2hf.containers.files import blaming, exists, opened, read_at
 from zero2hf.containers.records import as_int, as_list, as_mapping, as_named, is_mapping, scalar
 from zero2hf.containers.torch_file import TorchFile
 from zero2hf.containers.torch_records import as_shape, is_tensor, tensor_attributes
@@ -116,7 +116,7 @@ class OptimizerState:
         with blaming(self.file.path):
             name = f"{scalar(tensor_attributes(self._masters[group]).get('ds_id'))}.tensor.swp"
         paths = [folder / SWAP_FOLDER / f"rank{rank:02}" / os.path.basename(name) for folder in folders]
-        path = next(filter(os.path.exists, paths), None)
+        path = next(filter(exists, paths), None)
         if path is None:
             raise CheckpointError(
                 f"{self.file.path} had its masters offloaded to NVMe, and {paths[0]} is missing. Restore the "

@@ -1,0 +1,56 @@
+"""Writing may begin before transformers has confirmed the names. It must never change the outcome."""
+
+import sys
+
+import pytest
+import torch
+
+import zero2hf
+from tests.support import assert_same, cast, edit_json, flip_bit, master_span, snapshot, tensors_in
+from zero2hf.exports import head_start
+
+
+@pytest.fixture
+def claimed(monkeypatch):
+    """Makes tiny checkpoints get a head start, and lists how many files each one could use."""
+    counts, claim, interval = [], head_start.HeadStart.claim, sys.getswitchinterval()
+
+    def counting(*arguments):
+        files = claim(*arguments)
+        counts.append(len(files))
+        return files
+
+    monkeypatch.setattr(head_start, "WORTH_IT_BYTES", 0)
+    monkeypatch.setattr(head_start, "import_is_pending", lambda: True)
+    monkeypatch.setattr(head_start.HeadStart, "claim", counting)
+    yield counts
+    assert sys.getswitchinterval() == pytest.approx(interval)
+
+
+@pytest.mark.parametrize(
+    ("name", "limit", "files"),
+    [("trainer-z3", "5GB", 1), ("m4-z3", "6KB", 2), ("trainer-z2-llava", "5GB", 0), ("value-head-z3-tied", "5GB", 0)],
+)
+def test_a_right_guess_is_used_and_a_wrong_one_is_not(case, out, claimed, name, limit, files):
+    case = case(name)
+    zero2hf.convert(case.checkpoint, out, max_shard_size=limit, **case.options)
+    assert claimed == [files]
+    assert_same(tensors_in(out), cast(case.expected("model"), torch.bfloat16))
+    assert zero2hf.verify(out).ok and not list(out.glob(".*"))
+
+
+def test_damage_is_still_caught(case, out, claimed):
+    case = case("trainer-z3")
+    flip_bit(case.optimizer(0), master_span(case.optimizer(0))[0])
+    with pytest.raises(zero2hf.CheckpointError, match="CRC"):
+        zero2hf.convert(case.checkpoint, out)
+    assert claimed == [0] and not out.exists()
+
+
+def test_a_refused_config_leaves_nothing(case, claimed):
+    case = case("m4-z3")
+    edit_json(case.file("config.json"), num_hidden_layers=1)
+    before = snapshot(case.root)
+    with pytest.raises(zero2hf.ModelError):
+        zero2hf.convert(case.checkpoint)
+    assert snapshot(case.root) == before

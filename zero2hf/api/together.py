@@ -1,0 +1,40 @@
+"""`distributed=True`: what the functions that write share in order to run on many processes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+from zero2hf.api.opening import PathLike
+from zero2hf.checkpoints.deepspeed.rank_files import Kind, RankFiles, Slot
+from zero2hf.checkpoints.locate import locate, locate_also
+from zero2hf.engine.writer import WriteFiles, write_files
+from zero2hf.notes import Notes
+from zero2hf.options import Options
+
+Result = TypeVar("Result")
+
+
+def _survey(path: PathLike, options: Options) -> tuple[list[Path], int]:
+    """Trainers write configs from the first rank, so the process that sees that rank had best lead."""
+    location = locate(path, options.tag, Notes(silent=True))
+    folders = [location.tag, *(locate_also(folder, location) for folder in options.also)]
+    slots = RankFiles.find(folders).paths
+    has_first = any(Slot(kind) in slots for kind in (Kind.OPTIMIZER, Kind.RANK_MODEL))
+    configs = (folder / "config.json" for folder in location.folders(location.trainer.config))
+    return folders, has_first + 2 * any(map(os.path.exists, configs))
+
+
+def alone_or_together(work: Callable[[Options, WriteFiles], Result], path: PathLike, options: Options) -> Result:
+    """Run `work` once. Under a launcher, every process calls this and gets its result."""
+    if not options.distributed:
+        return work(options, write_files)
+    from zero2hf.engine.distributed.team import Team, run_together
+
+    def lead(team: Team) -> Result:
+        return work(replace(options, also=(*options.also, *map(str, team.remote_folders))), team.write_files)
+
+    return run_together(lead, lambda: _survey(path, options), options.num_proc)

@@ -1,0 +1,103 @@
+"""Writes laid-out folders: decide what may be replaced, stage, check, commit."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from zero2hf.checkpoints.checkpoint import Checkpoint
+from zero2hf.checkpoints.hf_folder import MODEL_ENTRIES, find_entry
+from zero2hf.containers.layout import FileLayout
+from zero2hf.engine.blocks import storages_of
+from zero2hf.engine.descriptors import require_unchanged
+from zero2hf.engine.pool import load_torch
+from zero2hf.engine.progress import progress
+from zero2hf.engine.publishing import clear_leftovers, require_space, staging_in
+from zero2hf.engine.reader import Reader
+from zero2hf.engine.values import FiniteCheck
+from zero2hf.engine.writer import WriteFiles, write_small_files
+from zero2hf.errors import Error
+from zero2hf.exports.folders import Folder
+from zero2hf.exports.head_start import HeadStart
+from zero2hf.exports.manifest import Manifest
+from zero2hf.exports.replacing import Replacement, commit, plan_replacement
+from zero2hf.models.assembly import Assembly
+from zero2hf.notes import Notes
+from zero2hf.options import Options
+
+
+class Exporter(ExitStack):
+    """Leaving it unlocks the output folders and removes whatever was not committed."""
+
+    def __init__(self, checkpoint: Checkpoint, options: Options, notes: Notes, write_files: WriteFiles) -> None:
+        super().__init__()
+        self._checkpoint, self._options, self._notes, self._write_files = checkpoint, options, notes, write_files
+        self._stagings: dict[Path, Path] = {}
+        self._head_start: HeadStart | None = None
+        self._head_start_needs: dict[Path, int] = {}
+
+    def _staging(self, folder: Path) -> Path:
+        if folder not in self._stagings:
+            self._stagings[folder] = self.enter_context(staging_in(folder))
+        return self._stagings[folder]
+
+    def start_early(self, folder: Path, likely: Mapping[str, FileLayout]) -> None:
+        if not likely or (find_entry(folder, MODEL_ENTRIES) and not self._options.force):
+            return
+        with suppress(Error):  # the real pass will say what stands in the way
+            needs = {folder: sum(layout.size for layout in likely.values())}
+            require_space(needs)
+            self._head_start = HeadStart(self._staging(folder), likely, self._options.num_proc)
+            self._head_start_needs = needs
+            self.callback(self._head_start.close)
+
+    def export(self, folders: list[Folder], assembly: Assembly) -> bool:
+        """False if there was nothing to do."""
+        checkpoint, options = self._checkpoint, self._options
+        manifests = [Manifest.describe(each, checkpoint, assembly.dtype, options, assembly.recipe) for each in folders]
+        read = {storage.file for storage in storages_of(t for part in assembly.parts for t in part.values.values())}
+        inputs = {Path(os.path.realpath(file.path.parent), file.path.name) for file in read}
+        inputs |= {Path(os.path.realpath(file.path)) for file in read}
+        paths, step = [folder.path for folder in folders], checkpoint.location.step_folder
+
+        def plan() -> list[Replacement]:
+            pairs = zip(folders, manifests, strict=True)
+            planned = (plan_replacement(folder, new, paths, inputs, step, options.force) for folder, new in pairs)
+            return [replacement for replacement in planned if not replacement.is_done]
+
+        replacements = plan()
+        if not options.dry_run:
+            for path in reversed(paths):  # the model's folder first, since the adapter's may lie inside it
+                if replacements:
+                    self._staging(path)
+                else:
+                    clear_leftovers(path)
+            replacements = replacements and plan()  # another process may have been faster
+        needs = {replacement.folder.path: replacement.folder.nbytes for replacement in replacements}
+        require_space({path: nbytes - self._head_start_needs.get(path, 0) for path, nbytes in needs.items()})
+        if replacements and not options.dry_run:
+            self._stage(replacements, assembly)
+            for file in checkpoint.files:  # also those that gave only names and shapes
+                require_unchanged(file.file)
+            commit(replacements, [self._stagings[replacement.folder.path] for replacement in replacements])
+        return bool(replacements)
+
+    def _stage(self, replacements: list[Replacement], assembly: Assembly) -> None:
+        staged = [(replacement, self._stagings[replacement.folder.path]) for replacement in replacements]
+        files = {staging / name: layout for each, staging in staged for name, layout in each.folder.weights.items()}
+        finite = FiniteCheck(assembly.buffers, self._options.allow_nonfinite)
+        total = sum(layout.streamed for layout in files.values())
+        load_torch()
+        with (
+            Reader(self._options.num_proc) as reader,
+            progress("Writing", total, self._options.shows_progress) as advance,
+        ):
+            crcs = self._head_start.claim(files, advance) if self._head_start else {}
+            rest = {path: layout for path, layout in files.items() if path not in crcs}
+            crcs |= self._write_files(rest, reader, finite, advance, True)
+        finite.report(self._notes)
+        for replacement, staging in staged:
+            small = replacement.small_files({name: crcs[staging / name] for name in replacement.folder.weights})
+            write_small_files({staging / name: data for name, data in small.items()})
