@@ -62,6 +62,10 @@ def build(name):
     return model
 
 
+if not TRANSFORMERS_5:  # which ties a buffer of SAM's only once it has values, so both its names are written
+    del MODELS["sam"]
+
+
 def weights_files(folder):
     return {path.name: path.read_bytes() for path in folder.glob("model*")}
 

@@ -127,8 +127,13 @@ class _Job:
         if not may_be_alone or origin is None:
             origin = self.sources.require_config()
             self._sort(origin)
-        self._check()
-        return self._with_model(origin)
+        try:
+            self._check()
+            return self._with_model(origin)
+        except ModelError as error:
+            if not self.fit or not self.fit.blueprint.is_from_newer_release:
+                raise
+            raise ModelError(f"{error} It was trained under transformers 5: try converting with that.") from error
 
     def _sort(self, origin: Path | None) -> None:
         names, prefix = self.names, self.options.prefix

@@ -89,6 +89,10 @@ class Blueprint:
         return size
 
     @property
+    def is_from_newer_release(self) -> bool:
+        return not internals.CONVERTS_ON_LOAD and str(self.document.get("transformers_version")).startswith("5.")
+
+    @property
     def tie_changes_forward(self) -> bool:
         """T5 and its kin scale their output by whether the config says tied."""
         return "tie_word_embeddings" in inspect.getsource(self.model_class.forward)
