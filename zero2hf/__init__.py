@@ -11,6 +11,7 @@ from zero2hf.api.strip import Stripping, strip
 from zero2hf.api.verify import Difference, Verification, verify
 from zero2hf.api.weights import iter_weights, open_checkpoint
 from zero2hf.errors import BusyError, CheckpointError, Error, ModelError, OutputError, UsageError
+from zero2hf.hooks.sweeping import Sweep, SweptStep, sweep
 
 __all__ = [
     "BusyError",
@@ -22,6 +23,8 @@ __all__ = [
     "ModelError",
     "OutputError",
     "Stripping",
+    "Sweep",
+    "SweptStep",
     "TensorInfo",
     "UsageError",
     "Verification",
@@ -32,5 +35,6 @@ __all__ = [
     "load_model",
     "open_checkpoint",
     "strip",
+    "sweep",
     "verify",
 ]
