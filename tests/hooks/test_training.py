@@ -1,0 +1,65 @@
+"""The hooks in real training. `training.py` has the scenarios."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.hooks.runs import REPOSITORY
+from tests.live.checks import assert_is_live_model, assert_same_tokenizer, load_model
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    root = tmp_path_factory.mktemp("hooks")
+    scenarios = ("trainer", "loop", "accelerate", "lightning")
+    subprocess.run([sys.executable, "-m", "tests.hooks.training", root, *scenarios], cwd=REPOSITORY, check=True)
+
+    def folder_of(scenario):
+        if (problem := root / scenario / "problem.txt").exists():
+            pytest.fail(problem.read_text(), pytrace=False)
+        return root / scenario
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # as in the ranks, for the same logits
+    yield folder_of
+    torch.set_num_threads(threads)
+
+
+def reported(folder):
+    assert json.loads((folder / "result-1.json").read_text()) == []
+    return [(step, error or status) for step, status, error in json.loads((folder / "result-0.json").read_text())]
+
+
+def test_trainer_runs_ahead_and_deletes_steps(trained):
+    folder = trained("trainer")
+    assert reported(folder) == [(4, "converted"), (3, "deleted"), (2, "deleted"), (1, "converted")]
+    assert [path.name for path in folder.glob("run/checkpoint-*")] == ["checkpoint-4"]
+    assert sorted(os.listdir(folder / "models")) == ["1", "4"]
+    assert (folder / "niceness").read_text().split() == ["19", "19"]
+    assert_is_live_model(folder / "models/4", folder / "live.pt")
+    assert_same_tokenizer(folder / "models/4", folder / "base")
+    load_model(folder / "models/1")
+
+
+def test_a_deepspeed_loop_outlives_a_bad_save_and_waits_as_it_exits(trained):
+    folder = trained("loop")
+    assert sorted(os.listdir(folder / "run/hf")) == ["global_step1", "global_step3"]
+    for step in (1, 3):
+        assert_is_live_model(folder / f"run/hf/global_step{step}", folder / f"live-{step}.pt")
+
+
+def test_accelerate_with_only_the_last(trained):
+    folder = trained("accelerate")
+    assert reported(folder) == [(3, "converted")]
+    assert_is_live_model(folder / "final", folder / "live.pt")
+
+
+def test_lightning(trained):
+    folder = trained("lightning")
+    assert reported(folder) == [(4, "converted"), (2, "converted")]
+    assert_is_live_model(folder / "run/step=4.ckpt/hf", folder / "live.pt")
+    load_model(folder / "run/step=2.ckpt/hf")
