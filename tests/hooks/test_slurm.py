@@ -97,6 +97,16 @@ def test_sbatch_takes_the_printed_script(followed):
     assert (cluster.jobs()[job]["name"], cluster.jobs()[job]["state"]) == ("it's held", "PENDING")
 
 
+def test_sweeps_on_two_nodes_share_a_run_that_is_someone_elses(followed, corpus_root):
+    cluster = followed[0].cluster
+    run, output = Run(corpus_root, cluster.root / "run").save(1, 2), cluster.folder("mine")
+    sweep = (cluster.zero2hf, "sweep", run.folder, f"--output={output}/{{step}}", "--json", *RAW_FLAGS)
+    reports = [json.loads(line) for line in cluster.run("srun", "-N2", "-n2", *sweep).stdout.splitlines()]
+    found = sorted((step["step"], step["status"]) for report in reports for step in report["steps"])
+    assert found == [(number, status) for number in (1, 2) for status in ("already converted", "converted")]
+    run.assert_exported(2, output / "2")
+
+
 @pytest.fixture(scope="module", params=["Epilog", "EpilogSlurmctld"])
 def with_epilog(request, corpus_root):
     etc = {"default/zero2hf-epilog": SETTINGS}
