@@ -247,3 +247,16 @@ def test_the_manifest_records_source_and_options(case, out):
     manifest = json.loads((out / "zero2hf.json").read_text())
     assert (manifest["format_version"], manifest["options"]["dtype"]) == (1, "float16")
     assert (manifest["source"]["tag"], manifest["source"]["step"]) == ("global_step3", 3)
+
+
+def test_an_old_step_stays_the_oldest_for_the_trainers_rotation(case, tmp_path):
+    from transformers.trainer_utils import rotate_checkpoints
+
+    case, run = case("trainer-z3"), tmp_path / "run"
+    for number in (1, 2):
+        os.utime(shutil.copytree(case.checkpoint, run / f"checkpoint-{number}"), (1000 * number, 1000 * number))
+    with pytest.raises(zero2hf.ModelError):
+        zero2hf.convert(run / "checkpoint-1", prefix="nothing")
+    zero2hf.convert(run / "checkpoint-1")
+    rotate_checkpoints(str(run), save_total_limit=1, use_mtime=True)
+    assert names_in(run) == ["checkpoint-2"]

@@ -1,6 +1,6 @@
 """Turn DeepSpeed ZeRO checkpoints into Hugging Face models and PEFT adapters.
 
-The names here and in `zero2hf.compat` are the public interface. Every other module may change.
+The names here, in `zero2hf.compat` and in `zero2hf.hooks` are the public interface. Every other module may change.
 """
 
 from zero2hf._version import __version__

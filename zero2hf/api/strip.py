@@ -188,7 +188,8 @@ def strip(
 
     output = None if output_dir is None else absolute(output_dir)
     if output is None:
-        had_work = _in_place(location, layouts, list(saves.values()), settings)
+        with publishing.keeping_its_age(location.step_folder):
+            had_work = _in_place(location, layouts, list(saves.values()), settings)
     else:
         root = location.step_folder if location.trainer.levels_up else location.tag.parent
         tags = [model.tag.relative_to(root) for model in models]

@@ -117,7 +117,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     name = words.pop(0) if words and words[0] in COMMANDS else None
     command = COMMANDS[name or "convert"]
-    options = vars(_parser(name).parse_intermixed_args(words))
+    parse = getattr(command, "parse", argparse.ArgumentParser.parse_intermixed_args)
+    options = vars(parse(_parser(name), words))
     as_json, debug, quiet = (options.pop(key) for key in ("json", "debug", "quiet"))
     try:
         with _session(quiet):

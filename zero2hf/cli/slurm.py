@@ -36,12 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag(parser, "--print", "show the job's script instead of submitting it")
     sweep.add_run_options(parser)
 
-    def parse(words: Sequence[str]) -> argparse.Namespace:
-        known, others = parser.parse_known_args(words)
-        known.sbatch_options = [word for word in others if word != "--"]
-        return known
 
-    vars(parser)["parse_intermixed_args"] = parse  # argparse has no setting that keeps unknown options
+def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
+    known, others = parser.parse_known_args(words)
+    known.sbatch_options = [word for word in others if word != "--"]
+    return known
 
 
 def _as_words(options: dict[str, Any]) -> Iterator[str]:

@@ -10,8 +10,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from zero2hf.containers.files import blaming
 from zero2hf.engine.writer import STAGING_NAME, sync_folder, writing
 from zero2hf.errors import BusyError, OutputError
+from zero2hf.notes import log
 from zero2hf.text import size
 
 LOCK_NAME = ".zero2hf.lock"
@@ -97,6 +99,23 @@ def staging_in(folder: Path) -> Iterator[Path]:
         raise
     for path in missing:
         sync_folder(path.parent)
+
+
+@contextmanager
+def keeping_its_age(folder: Path) -> Iterator[None]:
+    """Trainers delete the steps whose folders were modified first, so a touched old step would oust a newer one."""
+    with blaming(folder):
+        before = os.stat(folder)
+    try:
+        yield
+    finally:
+        try:
+            if os.stat(folder).st_mtime_ns != before.st_mtime_ns:
+                os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
+        except PermissionError:
+            log.warning("%s is not yours, so its trainer may now take it for the newest step.", folder)
+        except FileNotFoundError:
+            pass
 
 
 def clear_leftovers(folder: Path) -> None:

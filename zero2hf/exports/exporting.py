@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 
 from zero2hf.checkpoints.checkpoint import Checkpoint
@@ -14,7 +14,7 @@ from zero2hf.engine.blocks import storages_of
 from zero2hf.engine.descriptors import require_unchanged
 from zero2hf.engine.pool import load_torch
 from zero2hf.engine.progress import progress
-from zero2hf.engine.publishing import clear_leftovers, require_space, staging_in
+from zero2hf.engine.publishing import clear_leftovers, keeping_its_age, require_space, staging_in
 from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import FiniteCheck
 from zero2hf.engine.writer import WriteFiles, write_small_files
@@ -40,7 +40,11 @@ class Exporter(ExitStack):
 
     def _staging(self, folder: Path) -> Path:
         if folder not in self._stagings:
-            self._stagings[folder] = self.enter_context(staging_in(folder))
+            step = self._checkpoint.location.step_folder
+            keep = keeping_its_age if folder.is_relative_to(step) else nullcontext
+            self.enter_context(keep(step))
+            with keep(step):  # at once too, since the trainer may look while this is still writing
+                self._stagings[folder] = self.enter_context(staging_in(folder))
         return self._stagings[folder]
 
     def start_early(self, folder: Path, likely: Mapping[str, FileLayout]) -> None:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +12,6 @@ from zero2hf.checkpoints.locate import step_number, steps_of_run
 from zero2hf.checkpoints.trainers import Location
 from zero2hf.errors import CheckpointError
 from zero2hf.hooks.orders import fill
-from zero2hf.notes import log
 
 _LISTINGS = 5
 _QUIET_SECONDS = 600  # the longest pause in the writing of a save
@@ -97,19 +95,3 @@ class Glance:
             ):
                 return False
         return time.time() - newest / 1e9 < _QUIET_SECONDS
-
-
-@contextmanager
-def keeping_its_age(folder: Path) -> Iterator[None]:
-    """Trainers delete the steps whose folders were modified first, so a touched old step would oust a newer one."""
-    before = os.stat(folder)
-    try:
-        yield
-    finally:
-        try:
-            if os.stat(folder).st_mtime_ns != before.st_mtime_ns:
-                os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
-        except PermissionError:
-            log.warning("%s is not yours, so it now looks like the newest step to its trainer. Use --output.", folder)
-        except FileNotFoundError:
-            pass

@@ -14,10 +14,11 @@ from zero2hf.api.strip import strip
 from zero2hf.api.verify import verify
 from zero2hf.checkpoints.resumable import why_needed
 from zero2hf.containers.files import read_json
+from zero2hf.engine.publishing import keeping_its_age
 from zero2hf.errors import BusyError, CheckpointError, Error, OutputError
 from zero2hf.exports import manifest
 from zero2hf.hooks.ledger import Ledger
-from zero2hf.hooks.live_steps import Glance, Step, keeping_its_age
+from zero2hf.hooks.live_steps import Glance, Step
 from zero2hf.hooks.orders import Orders, fill
 from zero2hf.hooks.placing import convert_into_step
 from zero2hf.hooks.results import SweptStep

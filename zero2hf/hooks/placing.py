@@ -14,10 +14,11 @@ from typing import Any
 
 from zero2hf.api.convert import Conversion, convert
 from zero2hf.containers.files import read_json
+from zero2hf.engine.publishing import keeping_its_age
 from zero2hf.engine.writer import sync_folder, write_small_files, writing
 from zero2hf.errors import CheckpointError
 from zero2hf.exports import manifest
-from zero2hf.hooks.live_steps import Glance, Step, keeping_its_age
+from zero2hf.hooks.live_steps import Glance, Step
 from zero2hf.models.adapter_configs import CONFIG_NAME
 from zero2hf.models.config_edits import to_bytes
 

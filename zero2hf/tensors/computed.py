@@ -77,11 +77,17 @@ class RowWise(LazyTensor):
         yield from _all_reads(self.small)
 
     def fill(self, start: int, out: torch.Tensor, loader: Loader) -> None:
-        first, last = self._rows(start, start + len(out))
-        rows = self.source.load(first * self._width, last * self._width, loader, FLOAT32.as_torch)
         small = [loader.whole(tensor).float() for tensor in self.small]
-        result = self.function(rows.view(-1, self._width), slice(first, last), *small)
-        out.copy_(result.view(-1)[start - first * self._width :][: len(out)])
+        stop, width = start + len(out), self._width
+        first_row, last_row = self._rows(start, stop)
+        # Temporaries of a whole block's size fragment the heap by hundreds of MB, and fall out of the cache.
+        step = max(1, lazy.BLOCK_ELEMENTS // 8 // width)
+        for first in range(first_row, last_row, step):
+            last = min(first + step, last_row)
+            rows = self.source.load(first * width, last * width, loader, FLOAT32.as_torch)
+            result = self.function(rows.view(-1, width), slice(first, last), *small).view(-1)
+            low, high = max(start, first * width), min(stop, last * width)
+            out[low - start : high - start].copy_(result[low - first * width : high - first * width])
 
 
 class ColumnNorms(LazyTensor):
