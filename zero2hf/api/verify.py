@@ -72,7 +72,7 @@ def _pair(left: Location | Export, right: Location | Export, findings: Findings)
         )
     if isinstance(right, Export):
         # Where the files do not say how tensors were cut, the export's config can.
-        with_config = replace(options, base=options.base or (right.config and str(right.config.parent)))
+        with_config = replace(options, base=options.base or (str(right.config.parent) if right.config else None))
         checkpoint, hints = _read(left, with_config, notes)
         return pairing.pair_checkpoint_and_export(checkpoint, right, hints, options, notes)
     ours, theirs = _read(left, options, notes)[0], _read(right, replace(options, also=()), notes)[0]

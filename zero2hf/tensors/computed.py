@@ -68,22 +68,20 @@ class RowWise(LazyTensor):
         self.source, self.function, self.small = source, function, small
         self._width = math.prod(source.shape[1:])
 
-    def _rows(self, start: int, stop: int) -> tuple[int, int]:
-        return start // self._width, -(-stop // self._width)
+    def _row_ranges(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        """Temporaries of a whole block's size would fragment the heap by hundreds of MB, and miss the cache."""
+        step, end = max(1, lazy.BLOCK_ELEMENTS // 8 // self._width), -(-stop // self._width)
+        return ((first, min(first + step, end)) for first in range(start // self._width, end, step))
 
     def reads(self, start: int, stop: int) -> Iterator[Read]:
-        first, last = self._rows(start, stop)
-        yield from self.source.reads(first * self._width, last * self._width)
         yield from _all_reads(self.small)
+        for first, last in self._row_ranges(start, stop):
+            yield from self.source.reads(first * self._width, last * self._width)
 
     def fill(self, start: int, out: torch.Tensor, loader: Loader) -> None:
         small = [loader.whole(tensor).float() for tensor in self.small]
         stop, width = start + len(out), self._width
-        first_row, last_row = self._rows(start, stop)
-        # Temporaries of a whole block's size fragment the heap by hundreds of MB, and fall out of the cache.
-        step = max(1, lazy.BLOCK_ELEMENTS // 8 // width)
-        for first in range(first_row, last_row, step):
-            last = min(first + step, last_row)
+        for first, last in self._row_ranges(start, stop):
             rows = self.source.load(first * width, last * width, loader, FLOAT32.as_torch)
             result = self.function(rows.view(-1, width), slice(first, last), *small).view(-1)
             low, high = max(start, first * width), min(stop, last * width)
