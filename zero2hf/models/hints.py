@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ast
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from zero2hf.checkpoints.trainers import Location
 from zero2hf.containers.files import read_json
 from zero2hf.containers.records import as_mapping, is_mapping
+from zero2hf.errors import CheckpointError
 
 _CONFIG_TEXT_MOST = 200_000
 
@@ -49,8 +51,9 @@ def read_hints(location: Location, client_state: dict[Any, Any]) -> Hints:
             return _from_xtuner(text)
         except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
             return Hints()
-    if os.path.isfile(location.step_folder / "args.json"):  # ms-swift's
+    with suppress(CheckpointError):  # ms-swift's, if it is there and not some other program's
         arguments = read_json(location.step_folder / "args.json")
         names = [name for key in ("model_dir", "model") if isinstance(name := arguments.get(key), str)]
-        return Hints(next(filter(os.path.isdir, names), names[-1] if names else None))
+        if "model_dir" in arguments and names:
+            return Hints(next(filter(os.path.isdir, names), names[-1]))
     return Hints()
