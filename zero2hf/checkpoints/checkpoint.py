@@ -54,6 +54,7 @@ class Checkpoint:
     files: Sequence[TorchFile] = field(repr=False)
     probes: Sequence[Probe] = field(default=(), repr=False)
     frozen_excluded: bool = False  # known to be saved without frozen parameters, should there be any
+    may_lack_frozen: bool = False  # that, or its stage or release does not show whether it was
     masters_lost: bool = False  # it had masters, but no file that holds them is left
     expert_blocks: Sequence[str] = ()  # the modules that AutoEP replaced
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
 
 from zero2hf.exports.folders import Destinations, Folder
@@ -54,6 +55,17 @@ def loading_line(assembly: Assembly, where: Destinations, last: Folder) -> str:
     folder = _quoted(where.adapter if first.name == DEFAULT or len(names) == 1 else where.adapter / first.name)
     if where.model:
         return f"model = peft.PeftModel.from_pretrained({_model(assembly, where.model)}, {folder})"
-    if first.config.get("base_model_name_or_path") and (task := _AUTO_PEFT.get(first.config.get("task_type") or "")):
-        return f"model = peft.AutoPeftModel{task}.from_pretrained({folder})"
-    return f"model = peft.PeftModel.from_pretrained(base_model, {folder})"
+    task = _AUTO_PEFT.get(first.config.get("task_type") or "")
+    # PEFT's auto classes cannot build a multimodal base, or one with another vocabulary.
+    special = any(
+        re.search(r"vis(ion|ual)|language_model|audio|embed_tokens\.weight", key) for key in first.tensors.values
+    )
+    if not task or special or not first.config.get("base_model_name_or_path"):
+        return f"model = peft.PeftModel.from_pretrained(base_model, {folder})  # the base as training set it up"
+    heads = [
+        t.shape[0]
+        for key, t in first.tensors.values.items()
+        if re.search(r"\.(score|classifier(\.out_proj)?)\.weight$", key)
+    ]
+    labels = f", num_labels={heads[0]}" if heads else ""
+    return f"model = peft.AutoPeftModel{task}.from_pretrained({folder}{labels})"

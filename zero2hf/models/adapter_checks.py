@@ -41,13 +41,15 @@ def _is_target(module: str, targets: Any) -> bool:
 def check_by_names(adapter: AdapterParts) -> None:
     """What can be told without a model."""
     config, document = adapter.config, adapter.config.document
+    if not document.get("peft_type"):
+        raise misfit(config, "it has no peft_type")
     attributes = METHOD_ATTRIBUTES.get(config.method, "").replace("prompt_encoder", PROMPT_KEY)
     if attributes and not any(re.search(rf"(^|\.)({attributes})($|\.)", key) for key in adapter.tensors):
         raise misfit(config, f"it holds no tensor of the method {config.method}")
     if config.method != "LORA":
         return
     if not all(isinstance(document.get(key), (int, float)) for key in ("r", "lora_alpha")):
-        raise misfit(config, "it gives no r and lora_alpha")
+        raise misfit(config, "its r and lora_alpha are not both numbers")
     for key, tensor in adapter.tensors.items():
         if not (match := _FACTOR.fullmatch(key)):
             continue

@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     from zero2hf.models.fitting import Fit
 
 
+_REFERENCE = "ref"  # TRL's frozen copy, which is never active in the trained model
+
+
 class AdapterSet:
     def __init__(self, location: Location, hints: Hints, options: Options, notes: Notes) -> None:
         self._location, self._options, self._notes = location, options, notes
@@ -58,6 +61,10 @@ class AdapterSet:
             origin = next(iter(self._configs.values())).origin
             raise ModelError(f"{tag} holds no tensor of the adapter in {origin} that is recognised. Use --raw.")
 
+    def _stand_in(self, names: list[str]) -> str | None:
+        """The config at the top serves a single adapter of any name, unless that has its own."""
+        return DEFAULT if len(names) == 1 and names[0] not in self._configs else None
+
     def gather(self, parts: Sorted, rescue: bool) -> list[AdapterParts]:
         options, names = self._options, list(parts.adapters)
         if options.adapter and options.adapter not in names:
@@ -66,8 +73,16 @@ class AdapterSet:
             raise ModelError(
                 f"The model has {count(len(names), 'adapter')} ({some(names, 9)}). Say which to merge with --adapter."
             )
-        if names and (idle := sorted(self._configs.keys() - {DEFAULT, *names})):
-            self._notes.warn(f"The adapter {some(idle)} was frozen and is not in the checkpoint, so it is left out.")
+        if names and (idle := sorted(self._configs.keys() - {self._stand_in(names), _REFERENCE, *names})):
+            lost = (
+                f"The frozen adapter {some(idle)} is not in the checkpoint; see {self._configs[idle[0]].origin.parent}"
+            )
+            if options.merge_lora and not options.adapter:
+                raise ModelError(
+                    f"{lost}. If it was active, merge it into the base first and pass that as --base. "
+                    f"Then, or if it was not, confirm with --adapter {names[0]}."
+                )
+            self._notes.warn(f"{lost}. If it was active in training, this export is not the trained model without it.")
         chosen = [options.adapter] if options.adapter else names
         configs = {name: config_for(name, names, self._configs, self._location) for name in chosen}
         return [gather_adapter(name, config, parts, rescue) for name, config in configs.items()]

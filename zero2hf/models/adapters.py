@@ -39,8 +39,10 @@ class AdapterParts:
         """The modules that carry LoRA factors."""
         return sorted({base_name(key.rpartition(".lora_")[0]) for key in self.tensors if ".lora_" in key})
 
-    def lends(self, name: str) -> bool:
-        return any(base_name(key) == name for key in self.borrowed)
+    def whole(self, parts: Sorted) -> list[LazyTensor]:
+        """The whole tensors of the base model that it replaces on loading."""
+        tensors = parts.tensors
+        return [*self.modules.values(), *(tensors[name] for name in map(base_name, self.borrowed) if name in tensors)]
 
 
 def base_name(key: str) -> str:

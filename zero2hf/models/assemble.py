@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from zero2hf.checkpoints.checkpoint import Checkpoint, Role, Weights
 from zero2hf.checkpoints.trainers import Location
@@ -19,7 +19,7 @@ from zero2hf.models.completion import Completed, complete_checked, complete_unch
 from zero2hf.models.hints import Hints
 from zero2hf.models.peft_names import unwrapped
 from zero2hf.models.prefix import guess_prefix
-from zero2hf.models.side_files import collect_code, collect_side_files, has_tokenizer
+from zero2hf.models.side_files import collect_code, collect_side_files, count_tokens, has_tokenizer
 from zero2hf.models.sources import Sources
 from zero2hf.models.training_names import Sorted, TrainingNames, clean_names
 from zero2hf.notes import Notes
@@ -46,7 +46,7 @@ class Assembler:
     def _declared_shapes(self) -> dict[str, Shape]:
         sources = self._sources({})
         origin = sources.find_config()
-        classes = _classes(origin, sources, self._options, None) if origin else None
+        classes = _classes(origin, sources, self._options, {}) if origin else None
         if not origin or not classes or not classes.declared:
             return {}
         from zero2hf.models.blueprint import Blueprint
@@ -79,14 +79,14 @@ class Assembler:
         return job.run(need_model or options.merge_lora or (bool(options.base) and not options.adapter_only))
 
 
-def _classes(origin: Path, sources: Sources, options: Options, task: str | None) -> Classes | None:
+def _classes(origin: Path, sources: Sources, options: Options, adapter_config: dict[str, Any]) -> Classes | None:
     if options.no_model_check:
         return None
     from zero2hf.models.classes import find_classes, import_modules
 
     import_modules(options.imports)
     code = [origin.parent, *sources.folders] if options.trust_remote_code else []
-    return find_classes(read_json(origin), code, bool(options.imports), task)
+    return find_classes(read_json(origin), code, bool(options.imports), adapter_config)
 
 
 class _Job:
@@ -137,11 +137,11 @@ class _Job:
 
     def _sort(self, origin: Path | None) -> None:
         names, prefix = self.names, self.options.prefix
-        task = self.adapter_set.main_config.get("task_type") if names.parsed else None
-        if origin and (classes := _classes(origin, self.sources, self.options, task)):
-            from zero2hf.models.fitting import Fitter
+        adapter_config = self.adapter_set.main_config if names.parsed else {}
+        if origin and (classes := _classes(origin, self.sources, self.options, adapter_config)):
+            from zero2hf.models.choosing import Chooser
 
-            self.fit = Fitter(self.checkpoint, names, prefix, self.notes).choose(
+            self.fit = Chooser(self.checkpoint, names, prefix, self.notes).choose(
                 classes, read_json(origin), self.dtype, origin
             )
             self.parts, self.incomplete = self.fit.parts, bool(self.fit.unfilled())
@@ -193,6 +193,11 @@ class _Job:
         beside = {parts.prefix + parts.wrapped[name]: w for name, w in self._trained().items() if not w.tied_to}
         files = collect_side_files(self.sources.folders)
         files.pop("generation_config.json", None)
+        has_rows = any(
+            tensor.shape[:1] >= (count_tokens(files),) for each in self.adapters for tensor in each.whole(parts)
+        )
+        if not has_rows and (added := self.sources.added_beyond_vocabulary(self.sources.named_on_this_machine())):
+            notes.warn(f"{added} The adapter lacks the new rows, so resize the base as training did before loading it.")
         return Assembly(
             self.dtype,
             adapters=[self.adapter_set.export(each, parts.tensors, self.fit, self.dtype) for each in self.adapters],
@@ -241,10 +246,11 @@ class _Job:
             document = config_edits.with_dtype(read_json(origin), self.dtype)
             document = config_edits.untied(document) if done.untied else document
             why = f"transformers does not know the model type '{document.get('model_type')}'"
-            remedy = "--trust-remote-code" if document.get("auto_map") else "--import MODULE"
+            remote = "--trust-remote-code checks them, and copies the code that loading needs"
+            remedy = remote if document.get("auto_map") else "--import MODULE brings in your own class"
             self.notes.warn(
                 "The tensors keep their training names and were not checked against a model"
-                + ("." if self.options.no_model_check else f", since {why}. {remedy} brings in its class.")
+                + ("." if self.options.no_model_check else f", since {why}. {remedy}.")
             )
         files["config.json"] = config_edits.to_bytes(document)
         if self.options.trust_remote_code:

@@ -51,6 +51,7 @@ class Blueprint:
         self._meta = self.model.state_dict(keep_vars=True)
         self.shapes: dict[str, Shape] = {name: tuple(tensor.shape) for name, tensor in self._meta.items()}
         self.buffers = {name for name, _ in self.model.named_buffers(remove_duplicate=False)}
+        self.modules = {name for name, _ in self.model.named_modules(remove_duplicate=False)}
         self.required = [name for name in self.shapes if name not in internals.never_saved(self.model)]
         by_identity: dict[int, list[str]] = {}
         for name, tensor in self._meta.items():
@@ -104,6 +105,13 @@ class Blueprint:
         with self._asking_transformers("fit the tensors into"), trace:
             loaded = self.conversions.load(stand_ins)
         return {name: trace.lazy(meta) for name, meta in loaded.items()}
+
+    def with_ties(self, loaded: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+        """Add the tied names that a saved model leaves out."""
+        for tie in self.ties:
+            if present := next(filter(loaded.__contains__, tie), None):
+                loaded = dict.fromkeys(tie, loaded[present]) | loaded
+        return loaded
 
     def _without_tied_copies(self, tensors: Mapping[str, LazyTensor]) -> list[str]:
         """The config alone proves no tie: a name goes only if the checkpoint shares it too."""

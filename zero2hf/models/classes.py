@@ -93,7 +93,7 @@ def _remote(auto_map: dict[str, str], name: str | None, folders: Sequence[Path])
 
 
 def find_classes(
-    document: dict[str, Any], code_folders: Sequence[Path], imported: bool, task: str | None
+    document: dict[str, Any], code_folders: Sequence[Path], imported: bool, adapter_config: dict[str, Any]
 ) -> Classes | None:
     """`None` for a model type that nothing installed knows. Code is run only from `code_folders`."""
     model_type = str(document.get("model_type"))
@@ -105,6 +105,9 @@ def find_classes(
     if model_type not in transformers.CONFIG_MAPPING:
         return None
     by_task = internals.class_names(model_type)
+    task = adapter_config.get("task_type")
+    wrapped = (adapter_config.get("auto_mapping") or {}).get("base_model_class")  # PEFT records it for want of a task
+    name = wrapped if any(wrapped in names for names in by_task.values()) else name
     for_task = by_task.get(_TASKS[task], []) if task in _TASKS else []
     # An adapter that brings a head outranks the config, which is the base model's.
     if for_task and name not in for_task and (name is None or task in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")):

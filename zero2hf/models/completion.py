@@ -8,12 +8,13 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
 from zero2hf.checkpoints.checkpoint import Role, Weight, Weights
+from zero2hf.containers.files import read_json
 from zero2hf.errors import ModelError
 from zero2hf.models import raw
 from zero2hf.models.adapters import AdapterParts, base_name
 from zero2hf.models.assembly import Tensors
 from zero2hf.models.merging import Patch, apply_patch, merge_patches
-from zero2hf.models.sources import Base, Sources
+from zero2hf.models.sources import Base, Sources, vocabulary_of
 from zero2hf.models.training_names import Sorted
 from zero2hf.notes import Notes
 from zero2hf.tensors import DType, LazyTensor
@@ -63,6 +64,10 @@ def _patch_before_fusing(
     return base and replace(base, tensors=from_base)
 
 
+def _has_rows_of(base: Base, fit: Fit) -> bool:
+    return fit.blueprint.vocabulary == vocabulary_of(read_json(base.folder / "config.json"))
+
+
 def complete_checked(
     fit: Fit,
     adapters: Sequence[AdapterParts],
@@ -91,6 +96,11 @@ def complete_checked(
     leftovers = filling.sort_strays(fit, lambda name: is_named(name, named), notes) | fit.parts.distinct_outside()
     if base and needed:
         _require_named(leftovers, named, base)
+        if (added := sources.added_beyond_vocabulary(base.folder)) and _has_rows_of(base, fit):
+            raise ModelError(
+                f"{added} The new rows were frozen and are in no file: "
+                "resize the base as training did, save it, and pass it as --base."
+            )
         notes.remark(f"Filled in {count(len(fit.unfilled()), 'frozen tensor')} from {base.folder}.")
 
     for name, patch in patches.items():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from itertools import permutations
 
 from zero2hf.checkpoints.checkpoint import Role, Weights
 from zero2hf.engine.compare import same_values, share_differing
@@ -22,19 +21,24 @@ _RIGHT_BASE = "Give --base the model that training started from."
 
 
 def load_base(blueprint: Blueprint, base: Base) -> Named:
-    """The base's tensors under the model's names, with its redundant copies of tied weights tied again."""
+    """The base's tensors under the model's names, tied as loading would tie them."""
     patterns = set(map(layer_pattern, blueprint.shapes))
     for name in base.tensors:
         beyond = blueprint.conversions.target(name) is None and not internals.ignored_on_load(blueprint.model, name)
         if beyond and layer_pattern(blueprint.conversions.renamed(name)) in patterns:
             raise ModelError(f"{base.folder} holds {name}, so it is deeper than the trained model. {_RIGHT_BASE}")
     tensors = blueprint.load(base.tensors)
+    _tie_equals(blueprint, tensors)
+    return blueprint.with_ties(tensors)
+
+
+def _tie_equals(blueprint: Blueprint, tensors: Named) -> None:
+    """Files often hold a tied weight twice."""
     for tie in blueprint.ties:
         distinct: list[LazyTensor] = []
         for name in filter(tensors.__contains__, tie):
             tensors[name] = next((t for t in distinct if same_values(t, tensors[name])), tensors[name])
             distinct.append(tensors[name])
-    return tensors
 
 
 def require_same_base(frozen: Named, base_tensors: Named, base: Base) -> None:
@@ -53,25 +57,18 @@ def fill(fit: Fit, own: Named, base_tensors: Named, stand_ins: Named, base: Base
     """`stand_ins` are an adapter's trained copies, for modules that the base lacks or has at another size."""
     blueprint = fit.blueprint
     tensors = dict(own)
-    trained = {fit.model_name(name) for name, weight in fit.parts.base.items() if weight.role is Role.TRAINED}
-    for tie in blueprint.ties:
-        for name, twin in permutations(tie, 2):
-            apart_in_base = len({base_tensors[n] for n in (name, twin) if n in base_tensors}) > 1
-            # Had a trained head been tied, the checkpoint would hold it under the embedding's name.
-            apart_in_training = twin in trained and name in base_tensors and tie.index(name) < tie.index(twin)
-            if twin in own and not apart_in_base and not apart_in_training:
-                tensors.setdefault(name, own[twin])
+    for name, twin in fit.twins(own):
+        if not base_tensors.keys() >= {name, twin} or base_tensors[name] is base_tensors[twin]:
+            tensors.setdefault(name, own[twin])
     for name in blueprint.shapes.keys() - tensors.keys():
         if name in base_tensors and base_tensors[name].shape == blueprint.shapes[name]:
             tensors[name] = base_tensors[name]
+    tensors = stand_ins | tensors
     for name, weight in fit.parts.base.items():
         alias, first = fit.model_name(name), fit.model_name(weight.tied_to) if weight.tied_to else None
         if alias and alias not in own and first in tensors:
             tensors[alias] = tensors[first]
-    tensors = stand_ins | tensors
-    for tie in blueprint.ties:
-        if present := next(filter(tensors.__contains__, tie), None):
-            tensors = dict.fromkeys(tie, tensors[present]) | tensors
+    _tie_equals(blueprint, tensors)
 
     missing = [name for name in blueprint.required if name not in tensors]
     if base and (misfit := next(filter(base_tensors.__contains__, missing), None)):
@@ -81,15 +78,18 @@ def fill(fit: Fit, own: Named, base_tensors: Named, stand_ins: Named, base: Base
         )
     if missing:
         where = f"neither the checkpoint nor {base.folder} holds" if base else "the checkpoint lacks"
-        advice = _RIGHT_BASE if base else "If they were frozen and left out, pass --base; otherwise check --config."
+        advice = "If they were frozen and left out, pass --base; otherwise check --config."
+        if base:
+            advice = f"{_RIGHT_BASE} What training initialised at random and then froze is in no file."
         if fit.strays or fit.parts.outside:
+            spare = [*(fit.parts.prefix + name for name in fit.strays), *fit.parts.outside]
             advice += (
-                f" It has no place for {some([*fit.strays, *fit.parts.outside])}: see --prefix, and "
+                f" It has no place for {some(spare)}: see --prefix, and "
                 "--no-model-check if the model only shares its name with this class."
             )
         raise ModelError(
             f"{blueprint.name}, as {blueprint.origin} describes it, needs {count(len(missing), 'tensor')} that "
-            f"{where}: {some(missing)}. {advice}"
+            f"{where}: {some(fit.parts.prefix + name for name in missing)}. {advice}"
         )
     for name in blueprint.required:
         if blueprint.holds_floats(name) and not tensors[name].dtype.castable:

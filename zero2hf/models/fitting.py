@@ -1,22 +1,18 @@
-"""Fits a checkpoint's tensors to a transformers class: which class, under which prefix, at which sizes."""
+"""Fits a checkpoint's tensors to a transformers class: which has which place, and at what sizes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from itertools import permutations
 
-from zero2hf.checkpoints.checkpoint import Checkpoint
-from zero2hf.checkpoints.deepspeed.experts import undo_autoep
+from zero2hf.checkpoints.checkpoint import Role
 from zero2hf.errors import ModelError
 from zero2hf.models import config_edits
 from zero2hf.models.blueprint import Blueprint
-from zero2hf.models.classes import Classes
-from zero2hf.models.config_edits import Document
-from zero2hf.models.prefix import match_prefix
-from zero2hf.models.training_names import Sorted, TrainingNames
+from zero2hf.models.training_names import Sorted
 from zero2hf.notes import Notes
-from zero2hf.tensors import DType, LazyTensor, Shape
+from zero2hf.tensors import LazyTensor, Shape
 from zero2hf.text import some
 
 
@@ -24,6 +20,7 @@ from zero2hf.text import some
 class Fit:
     blueprint: Blueprint
     parts: Sorted
+    may_lack_frozen: bool
     resized: bool = False
 
     def __post_init__(self) -> None:
@@ -54,20 +51,40 @@ class Fit:
         renamed = renamed or self.blueprint.conversions.renamed(name)
         return renamed if renamed in self.blueprint.shapes else None
 
-    def has_own_names(self, modules: Iterable[str]) -> bool:
+    def _holds(self, module: str) -> bool:
+        """Whether an adapter on `module` finds it when loaded: under that name, or one that PEFT converts."""
+        if module in self.blueprint.modules:
+            return True
+        target, backbone = self.blueprint.conversions.target(f"{module}.weight"), self.blueprint.model.base_model_prefix
+        return target is not None and target.removeprefix(f"{backbone}.") != f"{module}.weight".removeprefix(
+            f"{backbone}."
+        )
+
+    def has_own_names(self, modules: Collection[str]) -> bool:
         """Whether this release of transformers names the model, and `modules` in it, as training did."""
-        absent = set(modules) - {name for name, _ in self.blueprint.model.named_modules(remove_duplicate=False)}
-        if lost := sorted(name for name in absent if not self.blueprint.conversions.target(f"{name}.weight")):
+        if lost := sorted(name for name in modules if not self._holds(name)):
             raise ModelError(
                 f"The adapter sits on {some(lost)}, which {self.blueprint.name} lacks as {self.blueprint.origin} "
                 "describes it. Check --config and --prefix, or pass --no-model-check."
             )
-        return not absent and not self.converted
+        return self.blueprint.modules.issuperset(modules) and not self.converted
+
+    def twins(self, own: Collection[str]) -> Iterator[tuple[str, str]]:
+        """Names that the checkpoint lacks, each with one in `own` that may be the same tensor.
+
+        A checkpoint records its ties. So where frozen weights were left out, a trained tensor is not the
+        twin of a name that is simply absent, whatever the config says: that one was frozen, and apart.
+        """
+        trained = {self.model_name(name) for name, weight in self.parts.base.items() if weight.role is Role.TRAINED}
+        for tie in self.blueprint.ties:
+            for name, twin in permutations(tie, 2):
+                if name not in own and twin in own and not (self.may_lack_frozen and twin in trained):
+                    yield name, twin
 
     def unfilled(self) -> list[str]:
         """What the model needs and the checkpoint has no values for."""
         have = set(self.place(self.parts.tensors))
-        have.update(name for tie in self.blueprint.ties if have.intersection(tie) for name in tie)
+        have.update([name for name, _ in self.twins(have)])
         return [name for name in self.blueprint.required if name not in have]
 
     def observed_shapes(self) -> Iterator[tuple[str, Shape]]:
@@ -80,71 +97,28 @@ class Fit:
                     yield whole, weight.tensor.shape
 
     @property
+    def _adapted(self) -> set[str]:
+        return {name.module for name in self.parts.adapter_names if name.owner}
+
+    @property
     def accounted(self) -> int:
-        saved = (parsed for parsed in self.parts.adapter_names if parsed.attribute == "modules_to_save")
-        return len(self.direct) + len(self.converted) + sum(bool(self.model_name(p.module + p.rest)) for p in saved)
+        return len(self.direct) + len(self.converted) + sum(map(self._holds, self._adapted))
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether no other class could fit better."""
+        everything = len(self.parts.base) + len(self.parts.outside) + len(self._adapted)
+        as_named = all(name == own for name, own in self.direct.items())
+        return self.accounted == everything and as_named and (self.may_lack_frozen or not self.unfilled())
 
 
 def _is_transposed(found: Shape, expected: Shape) -> bool:
     return len(found) == 3 and found != expected and (found[0], found[2], found[1]) == expected
 
 
-class Fitter:
-    def __init__(self, checkpoint: Checkpoint, names: TrainingNames, prefix: str | None, notes: Notes) -> None:
-        self._checkpoint, self._names, self._prefix, self._notes = checkpoint, names, prefix, notes
-
-    def _try(self, blueprint: Blueprint) -> Fit:
-        prefix = match_prefix(
-            self._names.evidence(),
-            self._names.weights,
-            blueprint.shapes,
-            lambda name: blueprint.conversions.target(name) is not None,
-            self._prefix or self._names.peft_root(),
-            self._checkpoint.location.trainer,
-        )
-        parts = self._names.sort(prefix, blueprint.shapes.__contains__)
-        if blocks := [block.removeprefix(prefix) for block in self._checkpoint.expert_blocks]:
-            parts.base = undo_autoep(parts.base, blocks, blueprint.shapes.__contains__)
-        return Fit(blueprint, parts)
-
-    def choose(self, classes: Classes, document: Document, dtype: DType, origin: Path) -> Fit:
-        """The declared class, unless another of its model type has a place for more and lacks nothing."""
-        declared = classes.declared and self._try(
-            Blueprint(classes.declared, classes.config_class, document, dtype, origin)
-        )
-        best = declared
-        if not declared or declared.accounted < len(declared.parts.base) + len(declared.parts.outside):
-            fits = []
-            for model_class in classes.alternatives():
-                try:
-                    fits.append(self._try(Blueprint(model_class, classes.config_class, document, dtype, origin)))
-                except ModelError:
-                    continue
-            better = [fit for fit in fits if fit.accounted > (declared.accounted if declared else -1)]
-            complete = [fit for fit in better if not fit.unfilled()]
-            best = self._single(complete or ([] if declared else better), origin) or declared
-        if not best:
-            raise ModelError(f"No class of transformers can be built from {origin}. Pass --no-model-check.")
-        named = some(document.get("architectures") or ())
-        if named and named != best.blueprint.name:
-            self._notes.warn(f"{origin} says {named}, but the checkpoint is a {best.blueprint.name}: exported as one.")
-        return best
-
-    @staticmethod
-    def _single(fits: list[Fit], origin: Path) -> Fit | None:
-        most = [fit for fit in fits if fit.accounted == max(other.accounted for other in fits)]
-        plainest = [fit for fit in most if len(fit.direct) == max(len(other.direct) for other in most)]
-        if len(plainest) > 1:
-            raise ModelError(
-                f"The tensors fit {some(fit.blueprint.name for fit in plainest)} alike. "
-                f"Set architectures in {origin}, or in a copy given with --config."
-            )
-        return plainest[0] if plainest else None
-
-
 def resize(fit: Fit, notes: Notes) -> Fit:
     """Follow the tensors where training changed the vocabulary or the number of labels."""
-    fit = Fit(fit.blueprint, fit.parts)  # the trainer's own adapter file may have added tensors
+    fit = replace(fit)  # the trainer's own adapter file may have added tensors
     blueprint = fit.blueprint
     document, resized = blueprint.document, False
     changes = {
@@ -161,7 +135,7 @@ def resize(fit: Fit, notes: Notes) -> Fit:
             document = config_edits.with_labels(document, new)
             remarks.append(f"The head has {new} labels, not {old}: the config now says so, with stock names.")
     if remarks:
-        fit = Fit(blueprint.with_document(document), fit.parts, resized)
+        fit = replace(fit, blueprint=blueprint.with_document(document), resized=resized)
     for name, shape in fit.observed_shapes():
         if shape != fit.blueprint.shapes[name]:
             raise ModelError(

@@ -91,16 +91,27 @@ def _is_part_of(prefix: str, best: str, matched: Mapping[str, list[str]], direct
     return prefix.startswith(best) and all(name.removeprefix(best) in direct for name in matched[prefix])
 
 
+def usual_prefix(names: Collection[str], trainer: Trainer) -> str | None:
+    return trainer.prefix if trainer.prefix and any(name.startswith(trainer.prefix) for name in names) else None
+
+
+def wrapped_by_peft(names: Collection[str], given: str | None) -> str | None:
+    """The prefix of the module that `get_peft_model` was given, if there is one under `given`."""
+    roots = {name[: name.index(PEFT_PREFIX)] + PEFT_PREFIX for name in names if f".{PEFT_PREFIX}" in f".{name}"}
+    if given is not None:
+        roots = {root for root in roots if root.startswith(given)}
+    if len(roots) > 1:
+        raise _several(roots)
+    return roots.pop() if roots else None
+
+
 def guess_prefix(names: Collection[str], given: str | None, trainer: Trainer) -> str:
     """With no model to match against, only what PEFT and the trainer are known to add comes off."""
     inside = _within(names, given)
-    if given is None and trainer.prefix and any(name.startswith(trainer.prefix) for name in inside):
-        return guess_prefix(names, trainer.prefix, trainer)
-    wrapped = {name[: name.index(PEFT_PREFIX)] + PEFT_PREFIX for name in inside if f".{PEFT_PREFIX}" in f".{name}"}
-    if given is not None and given.endswith(PEFT_PREFIX):
-        return given
-    if given is None and not wrapped and trainer.wraps:
-        wrapped = {name.partition(".")[0] + "." for name in inside}
-    if len(wrapped) > 1:
-        raise _several(wrapped)
-    return wrapped.pop() if wrapped else given or ""
+    given = given or usual_prefix(names, trainer)
+    if root := wrapped_by_peft(inside, given):
+        return root
+    attributes = {name.partition(".")[0] + "." for name in inside if given is None and trainer.wraps}
+    if len(attributes) > 1:
+        raise _several(attributes)
+    return attributes.pop() if attributes else given or ""

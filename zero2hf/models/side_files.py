@@ -6,7 +6,8 @@ import codecs
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -98,3 +99,13 @@ def collect_code(files: dict[str, bytes], folders: Sequence[Path]) -> dict[str, 
             for names in re.findall(r"^\s*from\s+\.\s+import\s+(.+)", text, re.MULTILINE):
                 pending += re.findall(r"\w+", names)
     return code
+
+
+def count_tokens(files: Mapping[str, bytes]) -> int:
+    """One more than the highest id of a token that was added to the tokenizer among `files`; 0 if none was."""
+    ids = [-1]
+    with suppress(ValueError, TypeError, LookupError, AttributeError):
+        ids += json.loads(files.get("added_tokens.json", "{}")).values()
+        ids += map(int, json.loads(files.get("tokenizer_config.json", "{}")).get("added_tokens_decoder", ()))
+        ids += (token["id"] for token in json.loads(files.get("tokenizer.json", "{}")).get("added_tokens", ()))
+    return 1 + max(number for number in ids if isinstance(number, int))

@@ -12,7 +12,7 @@ from zero2hf.containers.files import read_json
 from zero2hf.errors import ModelError
 from zero2hf.models import hub
 from zero2hf.models.config_edits import Document
-from zero2hf.models.side_files import HUB_PATTERNS
+from zero2hf.models.side_files import HUB_PATTERNS, collect_side_files, count_tokens
 from zero2hf.notes import Notes
 from zero2hf.options import Options
 from zero2hf.tensors import LazyTensor
@@ -80,11 +80,16 @@ class Sources:
     def named_differs(self, document: Document) -> bool:
         """Whether the named base is at hand and has another vocabulary than the config `document`."""
         folder = self.named_on_this_machine()
-        sizes = {
-            str(config.get("vocab_size") or (config.get("text_config") or {}).get("vocab_size"))
-            for config in (document, read_json(folder / "config.json") if folder else document)
-        }
-        return len(sizes) > 1
+        return folder is not None and vocabulary_of(read_json(folder / "config.json")) != vocabulary_of(document)
+
+    def added_beyond_vocabulary(self, base: Path | None) -> str | None:
+        """Says so if training's tokenizer has tokens that neither the base's tokenizer nor its embedding has."""
+        if base is None or not os.path.exists(base / "config.json"):
+            return None
+        rows, tokens = vocabulary_of(read_json(base / "config.json")), count_tokens(collect_side_files(self.folders))
+        if rows is None or tokens <= max(rows, count_tokens(collect_side_files([base]))):
+            return None
+        return f"Training's tokenizer has {tokens} tokens, but the embedding in {base} has {rows} rows."
 
     def _use_named(self, weights: bool) -> Path:
         assert self.named
@@ -111,6 +116,11 @@ class Sources:
         if needed and _is_quantised(folder):
             raise ModelError(f"The base model in {folder} is quantised. Give --base the unquantised model.")
         return base
+
+
+def vocabulary_of(config: Document) -> int | None:
+    size = config.get("vocab_size") or (config.get("text_config") or {}).get("vocab_size")
+    return size if isinstance(size, int) else None
 
 
 def _is_quantised(folder: Path) -> bool:

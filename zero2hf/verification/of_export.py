@@ -33,7 +33,7 @@ def blueprint_of(config: Path | None, options: Options) -> Blueprint | None:
 
     import_modules(options.imports)
     document = read_json(config)
-    classes = find_classes(document, [config.parent] if options.trust_remote_code else [], bool(options.imports), None)
+    classes = find_classes(document, [config.parent] if options.trust_remote_code else [], bool(options.imports), {})
     if not classes or not classes.declared or document.get("quantization_config"):
         return None
     return Blueprint(classes.declared, classes.config_class, document, FLOAT32, config)
@@ -41,10 +41,7 @@ def blueprint_of(config: Path | None, options: Options) -> Blueprint | None:
 
 def as_loaded(tensors: dict[str, LazyTensor], blueprint: Blueprint) -> dict[str, LazyTensor]:
     """What the model holds after loading, ties included, and then the tensors that it has no place for."""
-    loaded = blueprint.load(tensors)
-    for tie in blueprint.ties:
-        if present := next(filter(loaded.__contains__, tie), None):
-            loaded = dict.fromkeys(tie, loaded[present]) | loaded
+    loaded = blueprint.with_ties(blueprint.load(tensors))
     return loaded | {name: tensor for name, tensor in tensors.items() if blueprint.conversions.target(name) is None}
 
 

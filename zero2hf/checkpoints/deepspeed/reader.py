@@ -77,6 +77,7 @@ class DeepSpeedReader:
             weights = parts[0] if self.parts == 1 else self._join(parts, whole, shape_of)
 
         stage = self._stage()
+        excluded = stage >= 2 and bool(self.first.config) and self.first.root.get("frozen_param_shapes", {}) is None
         return Checkpoint(
             self.location,
             weights,
@@ -88,9 +89,8 @@ class DeepSpeedReader:
             step=self.first.step,
             files=files,
             probes=self._probes,
-            frozen_excluded=stage >= 2
-            and bool(self.first.config)
-            and self.first.root.get("frozen_param_shapes", {}) is None,
+            frozen_excluded=excluded,
+            may_lack_frozen=excluded or stage < 2 or any(weight.tensor is None for weight in weights.values()),
             masters_lost=masters_lost,
             expert_blocks=self._expert_blocks,
         )
