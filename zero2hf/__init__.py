@@ -7,6 +7,7 @@ from zero2hf._version import __version__
 from zero2hf.api.convert import Conversion, convert
 from zero2hf.api.inspect import Inspection, TensorInfo, inspect
 from zero2hf.api.load_model import load_model
+from zero2hf.api.reshard import Resharding, reshard
 from zero2hf.api.strip import Stripping, strip
 from zero2hf.api.verify import Difference, Verification, verify
 from zero2hf.api.weights import iter_weights, open_checkpoint
@@ -21,6 +22,7 @@ __all__ = [
     "Inspection",
     "ModelError",
     "OutputError",
+    "Resharding",
     "Stripping",
     "TensorInfo",
     "UsageError",
@@ -31,6 +33,7 @@ __all__ = [
     "iter_weights",
     "load_model",
     "open_checkpoint",
+    "reshard",
     "strip",
     "verify",
 ]

@@ -72,6 +72,8 @@ class Options:
     weights: str | None = None
     config: str | None = None
     base: str | None = None
+    family: str | None = None
+    vocab_size: int | None = None
     adapter_config: str | None = None
     adapter_dir: str | None = None
     adapter: str | None = None
@@ -108,13 +110,15 @@ class Options:
             )
         for name in values.keys() & {"dtype", "adapter_dtype"}:
             values[name] = parse_dtype(name, values[name])
-        for name in values.keys() & {"config", "base", "adapter_config", "adapter_dir"}:
+        for name in values.keys() & {"config", "base", "family", "adapter_config", "adapter_dir"}:
             values[name] = os.fspath(values[name])
         for name in values.keys() & {"also", "extra", "imports"}:
             values[name] = parse_many(values[name])
         for name, choices in (("format", ("safetensors", "bin")), ("weights", ("masters", "module"))):
             if values.get(name, choices[0]) not in choices:
                 raise UsageError(f"{_flag(name)} cannot be '{values[name]}'. Use {' or '.join(choices)}.")
+        if not isinstance(tokens := values.get("vocab_size", 1), int) or tokens < 1:
+            raise UsageError(f"--vocab-size cannot be {tokens}. Give the number of tokens.")
         if "max_shard_size" in values:
             values["max_shard_size"] = _parse_size(values["max_shard_size"])
         if values.get("prefix"):

@@ -45,6 +45,8 @@ class Conversion:
     tensors: int
     files: dict[Path, int]
     """Each file of weights, and its size."""
+    mapping: dict[str, str]
+    """For Megatron, each tensor written and the one that it comes from."""
     extra_file: Path | None
     extra_tensors: tuple[str, ...]
     load_with: str
@@ -130,6 +132,7 @@ def convert(checkpoint_dir: PathLike, output_dir: PathLike | None = None, **opti
         dtype=assembly.dtype.name,
         tensors=sum(len(part.values) for part in assembly.parts),
         files={folder.path / name: layout.size for folder in folders for name, layout in folder.weights.items()},
+        mapping=dict(assembly.origins),
         extra_file=folders[-1].path / EXTRA_FILE if assembly.extras.values else None,
         extra_tensors=tuple(assembly.extras.values),
         load_with=loading_line(assembly, where, folders[-1]),

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from zero2hf.api.inspect_megatron import with_megatron
 from zero2hf.api.opening import PathLike, find
 from zero2hf.checkpoints import hf_folder
 from zero2hf.checkpoints.checkpoint import Checkpoint, Role
@@ -19,7 +20,9 @@ from zero2hf.checkpoints.deepspeed.reader import DeepSpeedReader
 from zero2hf.checkpoints.deepspeed.save import Save
 from zero2hf.checkpoints.export import Export
 from zero2hf.checkpoints.locate import is_finished, is_run, locate_also, steps_of_run, tags_in
-from zero2hf.checkpoints.trainers import M4, Location
+from zero2hf.checkpoints.megatron.folders import TRACKER
+from zero2hf.checkpoints.megatron.reader import read_megatron
+from zero2hf.checkpoints.trainers import M4, MEGATRON, Location
 from zero2hf.containers.files import read_json
 from zero2hf.errors import CheckpointError, ModelError
 from zero2hf.exports.folders import absolute
@@ -59,6 +62,8 @@ class Inspection:
     release: str | None = None
     stage: int | None = None
     ranks: int | None = None
+    parallelism: dict[str, int] = field(default_factory=dict)
+    """Of Megatron: the sizes tp, pp and ep."""
     step: int | None = None
     tags: tuple[str, ...] = ()
     finished: bool | None = None
@@ -150,6 +155,22 @@ def _with_weights(report: Inspection, checkpoint: Checkpoint, hints: Hints, opti
     )
 
 
+def _inspect_megatron(report: Inspection, location: Location, options: Options) -> Inspection:
+    try:
+        checkpoint = read_megatron(location, options)
+        report, needs = with_megatron(report, checkpoint, options)
+    except CheckpointError as fault:
+        return replace(report, ok=False, format="Megatron", problems=(str(fault),))
+    weights = checkpoint.weights.items()
+    return replace(
+        report,
+        next_command=_command("verify", location.tag, report.export)
+        if report.export
+        else _command(location.tag, *needs),
+        tensors=tuple(TensorInfo(name, w.tensor and w.tensor.shape, w.dtype.name, w.role.value) for name, w in weights),
+    )
+
+
 def _inspect_checkpoint(location: Location, options: Options) -> Inspection:
     exported = Manifest.read(location.default_output)
     report = Inspection(
@@ -163,6 +184,8 @@ def _inspect_checkpoint(location: Location, options: Options) -> Inspection:
         hollow=_hollow_files(location),
         next_command=_command("verify", location.tag),
     )
+    if location.trainer is MEGATRON:
+        return _inspect_megatron(report, location, options)
     faults: list[CheckpointError | ModelError] = []
     try:
         found: list[CheckpointError] = []
@@ -212,7 +235,7 @@ def inspect(path: PathLike, **options: Any) -> Inspection:
     folder = absolute(path)
     if settings.tag is None and is_run(folder):
         steps = tuple(replace(_inspect_checkpoint(step, settings), tensors=()) for step in steps_of_run(folder))
-        if not os.path.exists(folder / "latest"):
+        if not any(os.path.exists(folder / name) for name in ("latest", TRACKER)):
             usable = [step for step in steps if step.ok and step.finished]
             return Inspection("run", folder, next_command=usable[-1].next_command if usable else None, steps=steps)
         with suppress(CheckpointError):  # the folder stands for one tag too, as it does for `convert`

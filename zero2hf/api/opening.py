@@ -11,10 +11,14 @@ from zero2hf.checkpoints.deepspeed.reader import DeepSpeedReader
 from zero2hf.checkpoints.deepspeed.save import Save
 from zero2hf.checkpoints.export import Export, read_export
 from zero2hf.checkpoints.locate import NoCheckpoint, locate, locate_also
-from zero2hf.checkpoints.trainers import Location
+from zero2hf.checkpoints.megatron import copies as megatron_copies
+from zero2hf.checkpoints.megatron.reader import read_megatron
+from zero2hf.checkpoints.trainers import MEGATRON, Location
+from zero2hf.errors import UsageError
 from zero2hf.exports.folders import absolute
 from zero2hf.models.assemble import Assembler
 from zero2hf.models.hints import read_hints
+from zero2hf.models.megatron.to_hf import MegatronAssembler
 from zero2hf.notes import Notes
 from zero2hf.options import Options
 
@@ -39,7 +43,21 @@ def open_reader(location: Location, options: Options, notes: Notes) -> tuple[Dee
     return reader, Assembler(location, read_hints(location, reader.first.root), options, notes)
 
 
-def read_checkpoint(location: Location, options: Options, notes: Notes) -> tuple[Checkpoint, Assembler]:
+def _read_megatron(location: Location, options: Options, notes: Notes) -> tuple[Checkpoint, MegatronAssembler]:
+    checkpoint = read_megatron(location, options)
+    assembler = MegatronAssembler(checkpoint, options, notes)
+    if not options.dry_run:
+        megatron_copies.check_copies(checkpoint.state.copies, options.num_proc)
+    return checkpoint, assembler
+
+
+def read_checkpoint(
+    location: Location, options: Options, notes: Notes
+) -> tuple[Checkpoint, Assembler | MegatronAssembler]:
+    if location.trainer is MEGATRON:
+        return _read_megatron(location, options, notes)
+    if options.family or options.vocab_size:
+        raise UsageError(f"--family and --vocab-size are for Megatron, and {location.tag} is not. Leave them out.")
     reader, assembler = open_reader(location, options, notes)
     checkpoint = reader.read(use_masters=options.weights != "module", shape_of=assembler.shape_of)
     if options.weights is None and not options.dry_run:  # naming --weights says which side to trust

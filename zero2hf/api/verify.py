@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from zero2hf.api.opening import PathLike, find, open_reader
+from zero2hf.api.opening import PathLike, find, open_reader, read_checkpoint
 from zero2hf.checkpoints.checkpoint import Checkpoint
 from zero2hf.checkpoints.export import Export, read_export
-from zero2hf.checkpoints.trainers import Location
+from zero2hf.checkpoints.trainers import MEGATRON, Location
 from zero2hf.engine.compare import compare
 from zero2hf.engine.progress import progress
 from zero2hf.engine.reader import Reader
@@ -21,13 +21,14 @@ from zero2hf.models.hints import Hints, read_hints
 from zero2hf.notes import Notes
 from zero2hf.options import Options
 from zero2hf.tensors import LazyTensor, cast
-from zero2hf.verification import pairing
+from zero2hf.verification import of_megatron, pairing
 from zero2hf.verification.findings import Findings
 from zero2hf.verification.of_checkpoint import verify_checkpoint
 from zero2hf.verification.of_export import verify_export
 
 _OPTIONS = (
     *("tag", "also", "weights", "config", "base", "prefix", "adapter", "adapter_config", "adapter_dir"),
+    *("family", "vocab_size"),
     *("no_model_check", "trust_remote_code", "imports", "allow_nonfinite", "num_proc", "quiet", "progress"),
 )
 
@@ -62,6 +63,20 @@ def _read(location: Location, options: Options, notes: Notes) -> tuple[Checkpoin
     return checkpoint, read_hints(location, reader.first.root)
 
 
+def _pair_megatron(
+    left: Location, right: Location | Export, options: Options, notes: Notes
+) -> tuple[pairing.Side, pairing.Side]:
+    if isinstance(right, Export):
+        return of_megatron.pair_megatron_and_model(left, pairing.side_of_export(right), right.config, options)
+    if right.trainer is MEGATRON:
+        return of_megatron.pair_megatron_checkpoints(left, right, options)
+    checkpoint, assembler = read_checkpoint(right, replace(options, family=None, vocab_size=None), notes)
+    assembly = assembler.assemble(checkpoint, need_model=True)
+    theirs = pairing.Side(dict(assembly.model.values if assembly.model else {}), {}, {})
+    config = assembly.blueprint.origin if assembly.blueprint else None
+    return of_megatron.pair_megatron_and_model(left, theirs, config, replace(options, also=(), weights=None))
+
+
 def _pair(left: Location | Export, right: Location | Export, findings: Findings) -> tuple[pairing.Side, pairing.Side]:
     options, notes = findings.options, findings.notes
     if isinstance(left, Export):
@@ -70,6 +85,10 @@ def _pair(left: Location | Export, right: Location | Export, findings: Findings)
             if isinstance(right, Export)
             else _pair(right, left, findings)[::-1]
         )
+    if left.trainer is MEGATRON:
+        return _pair_megatron(left, right, options, notes)
+    if isinstance(right, Location) and right.trainer is MEGATRON:
+        return _pair_megatron(right, left, options, notes)[::-1]
     if isinstance(right, Export):
         checkpoint, hints = _read(left, options, notes)
         return pairing.pair_checkpoint_and_export(checkpoint, right, hints, options, notes)
@@ -125,7 +144,9 @@ def verify(path: PathLike, other: PathLike | None = None, **options: Any) -> Ver
     findings = Findings(settings, Notes(settings.quiet))
     first, second, differences = find(path, settings, findings.notes), None, []
     if other is None:
-        if isinstance(first, Location):
+        if isinstance(first, Location) and first.trainer is MEGATRON:
+            of_megatron.verify_megatron(first, findings)
+        elif isinstance(first, Location):
             verify_checkpoint(first, findings)
         else:
             verify_export(first, findings)

@@ -6,20 +6,26 @@ import os
 import re
 from pathlib import Path
 
-from zero2hf.checkpoints.deepspeed.rank_files import is_tag_folder, rank_file_kind
-from zero2hf.checkpoints.trainers import ACCELERATE, Location
+from zero2hf.checkpoints.deepspeed import rank_files
+from zero2hf.checkpoints.deepspeed.rank_files import rank_file_kind
+from zero2hf.checkpoints.megatron import folders as megatron
+from zero2hf.checkpoints.trainers import ACCELERATE, MEGATRON, Location
 from zero2hf.containers.files import is_plain_name, list_folder, read_line, unreadable
 from zero2hf.errors import BusyError, CheckpointError, UsageError
 from zero2hf.notes import Notes
 from zero2hf.text import some
 
-_POINTERS = ("latest", "latest_universal")
+_POINTERS = ("latest", "latest_universal", megatron.TRACKER)
 _RUN_DEPTH = 2  # ms-swift and accelerate keep their steps one folder further down
 _STEP_IN_NAME = (r"step[=_-]?(\d+)", r"^(?:checkpoint|ckpt|iter|epoch)?[_-]?(\d+)(?:\.pth)?$")
 
 
 class NoCheckpoint(CheckpointError):
     """The path holds no training checkpoint at all, as opposed to a broken one."""
+
+
+def is_tag_folder(folder: Path) -> bool:
+    return rank_files.is_tag_folder(folder) or megatron.is_iteration(folder)
 
 
 def _subfolders(folder: Path) -> list[Path]:
@@ -37,6 +43,10 @@ def tags_in(folder: Path) -> list[Path]:
 
 def _pointer(folder: Path) -> Path | None:
     return next((folder / name for name in _POINTERS if os.path.lexists(folder / name)), None)
+
+
+def _pointed_at(pointer: Path) -> str:
+    return megatron.tracked(pointer) if pointer.name == megatron.TRACKER else read_line(pointer)
 
 
 def _located(tag: Path) -> Location:
@@ -71,9 +81,11 @@ def is_finished(location: Location) -> bool:
     pointer = _pointer(location.tag.parent)
     if pointer is None and os.path.exists(location.tag.parent / "last_checkpoint"):  # mmengine's
         pointer = location.tag.parent / "last_checkpoint"
-    if pointer is None:
-        return True
-    last = step_number(Location.of(location.tag.parent / (Path(read_line(pointer)).name or "_")))
+    if pointer is None:  # Megatron always writes one, after its first save
+        return location.trainer is not MEGATRON
+    if pointer.name == megatron.TRACKER and _pointed_at(pointer) == megatron.RELEASE:
+        return location.tag.name == megatron.RELEASE  # training from it has not finished a save yet
+    last = step_number(Location.of(location.tag.parent / (Path(_pointed_at(pointer)).name or "_")))
     return last is None or (step_number(location) or 0) <= last
 
 
@@ -95,7 +107,7 @@ def _choose(folder: Path, steps: list[Location], notes: Notes) -> Location:
 
 
 def _follow(pointer: Path) -> Path:
-    name = read_line(pointer)
+    name = _pointed_at(pointer)
     if is_plain_name(name) and is_tag_folder(pointer.parent / name):
         return pointer.parent / name
     present = some((tag.name for tag in tags_in(pointer.parent)), 6)
@@ -108,6 +120,9 @@ def _folder_of(path: Path) -> Path:
         os.stat(path)
     except OSError as error:
         raise unreadable(path, error) from error
+    for folder in (path, path.parent):  # a rank's folder, or its file
+        if megatron.RANK_FOLDER.fullmatch(folder.name) and os.path.isdir(folder):
+            return folder.parent
     if os.path.isdir(path):
         return path
     if rank_file_kind(path.name) or path.name in _POINTERS or is_tag_folder(path.parent):
@@ -120,8 +135,6 @@ def _folder_of(path: Path) -> Path:
 
 def _nothing_in(folder: Path) -> CheckpointError:
     names = set(list_folder(folder)) | {name for name in (".metadata",) if os.path.exists(folder / name)}
-    if names & {"latest_checkpointed_iteration.txt", "common.pt", "mp_rank_00", "mp_rank_00_000"}:
-        return CheckpointError(f"{folder} is a Megatron checkpoint, which is not supported. Use Megatron's tools.")
     if names & {".metadata", "pytorch_model_fsdp_0", "pytorch_model_fsdp.bin"}:
         return CheckpointError(f"{folder} is an FSDP or torch.distributed checkpoint, which is not supported.")
     if any(re.fullmatch(r"(adapter_|pytorch_)?model.*\.(safetensors|bin)", name) for name in names):
@@ -145,6 +158,7 @@ def locate(path: str | os.PathLike[str], tag: str | None, notes: Notes, whole_st
     if tag is not None and not is_plain_name(tag):
         raise UsageError(f"The tag '{tag}' is not the name of a folder. Pass its path as the checkpoint instead.")
     folder = _folder_of(Path(os.path.abspath(os.path.expanduser(path))))
+    megatron.refuse_modelscope(folder)
     if is_tag_folder(folder) and tag in (None, folder.name):
         # Through a link, the trainer's other files lie around the real folder.
         linked = os.path.islink(folder) and _pointer(folder.parent) is None

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from zero2hf.checkpoints.megatron.folders import is_iteration
+
 DEFAULT_OUTPUT = "hf"
 _VALUE_HEAD = ("v_head.*",)  # TRL's wrapper, under any trainer
 
@@ -80,7 +82,9 @@ XTUNER = Trainer(
     extras=("projector.*", "visual_encoder.*"),
     prefix="llm.",
 )
+MEGATRON = Trainer("Megatron", is_iteration, levels_up=0, config=(".", ".."), extras=())
 TRAINERS = (
+    MEGATRON,
     M4,
     ACCELERATE,
     HUGGING_FACE,

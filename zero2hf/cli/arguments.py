@@ -32,10 +32,16 @@ def add_source_options(group: Group) -> None:
     )
 
 
+def add_megatron_options(group: Group) -> None:
+    option(group, "--family", metavar="NAME_OR_FILE", help="Megatron: the model's family, or a JSON table for it")
+    option(group, "--vocab-size", type=int, metavar="N", help="Megatron: the number of tokens, without padding")
+
+
 def add_model_options(group: Group) -> None:
     option(group, "--config", metavar="PATH_OR_ID", help="where config.json and the tokenizer are")
     option(group, "--base", "--hf-dir", metavar="PATH_OR_ID", help="the same, and the source of frozen weights")
     option(group, "--prefix", metavar="P", help="which sub-module is the model, when that cannot be told")
+    add_megatron_options(group)
     flag(
         group,
         "--no-model-check",

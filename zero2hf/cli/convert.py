@@ -89,6 +89,7 @@ def describe(result: zero2hf.Conversion) -> Iterator[str]:
         yield f"  extra    {result.extra_file} (no part of the model: {some(result.extra_tensors)})"
     if result.status == "dry run":
         yield from (f"  {size(nbytes):>9}  {path}" for path, nbytes in result.files.items())
+        yield from (f"  {name} <- {origin}" for name, origin in result.mapping.items())
     else:
         yield "Load it with:"
         yield f"  {result.load_with}"

@@ -34,6 +34,10 @@ def _parameters(number: int | None) -> str | None:
     return None if number is None else f"{number:,} parameters"
 
 
+def _parallelism(report: zero2hf.Inspection) -> str:
+    return ", ".join(f"{name.upper()} {number}" for name, number in report.parallelism.items())
+
+
 def _facts(report: zero2hf.Inspection) -> Iterator[str]:
     base = {True: "left out (frozen weights are not in the checkpoint)", False: "in the checkpoint", None: None}
     rows = {
@@ -42,6 +46,7 @@ def _facts(report: zero2hf.Inspection) -> Iterator[str]:
         "release": report.release,
         "stage": report.stage,
         "ranks": report.ranks,
+        "layout": _parallelism(report) or None,
         "step": report.step,
         "tags": ", ".join(report.tags) or None,
         "precision": report.precision,
@@ -69,7 +74,8 @@ def _steps(report: zero2hf.Inspection) -> Iterator[str]:
     for name, step in zip(names, report.steps, strict=True):
         states = ["whole" if step.ok else "BROKEN", "unfinished" * (not step.finished), "converted" * bool(step.export)]
         states.append("stripped" * (step.ok and bool(step.stage) and not step.sizes["moments"]))
-        layout = f"step {step.step}, stage {step.stage}, {step.ranks} ranks" if step.ranks else "unreadable"
+        spread = _parallelism(step) or f"stage {step.stage}"
+        layout = f"step {step.step}, {spread}, {step.ranks} ranks" if step.ranks else "unreadable"
         state = ", ".join(filter(None, states)) + "".join(f": {problem}" for problem in step.problems[:1])
         yield f"  {name:{max(map(len, names))}}  {layout}  {size(sum(step.sizes.values())):>9}  {state}"
 

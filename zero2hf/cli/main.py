@@ -17,11 +17,17 @@ from types import ModuleType
 from typing import Any
 
 from zero2hf import BusyError, Error, UsageError, __version__
-from zero2hf.cli import convert, inspect, strip, verify
+from zero2hf.cli import convert, inspect, reshard, strip, verify
 from zero2hf.notes import log
 from zero2hf.text import printable
 
-COMMANDS: dict[str, ModuleType] = {"convert": convert, "inspect": inspect, "verify": verify, "strip": strip}
+COMMANDS: dict[str, ModuleType] = {
+    "convert": convert,
+    "inspect": inspect,
+    "verify": verify,
+    "strip": strip,
+    "reshard": reshard,
+}
 _EXIT_STATUS = {UsageError: 2, BusyError: os.EX_TEMPFAIL}
 
 

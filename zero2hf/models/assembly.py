@@ -38,6 +38,7 @@ class Assembly:
     extras: Tensors = field(default_factory=Tensors)  # what the model has no place for
     files: Mapping[str, bytes] = field(default_factory=dict)  # configs, tokenizer, code
     recipe: bytes = b""  # what decides the values besides the source tensors: a merged adapter's config
+    origins: Mapping[str, str] = field(default_factory=dict)  # each tensor's source, where a table gave it
 
     @property
     def buffers(self) -> set[str]:

@@ -1,0 +1,48 @@
+"""What `inspect` says of a Megatron checkpoint."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from zero2hf.checkpoints.megatron import names
+from zero2hf.checkpoints.megatron.reader import MegatronCheckpoint
+from zero2hf.containers.files import read_json
+from zero2hf.models.megatron.configs import fitting_families
+from zero2hf.models.megatron.family import BUILT_IN
+from zero2hf.models.megatron.meaning import meaning_of
+from zero2hf.models.megatron.vocabulary import recorded_size
+from zero2hf.models.sources import Sources
+from zero2hf.notes import Notes
+from zero2hf.options import Options
+
+if TYPE_CHECKING:
+    from zero2hf.api.inspect import Inspection
+
+
+def with_megatron(report: Inspection, checkpoint: MegatronCheckpoint, options: Options) -> tuple[Inspection, list[str]]:
+    """The report, and the options that converting will ask for."""
+    state, tensors = checkpoint.state, checkpoint.tensors
+    args = meaning_of(state.args, checkpoint.location.tag)
+    families, needs = fitting_families(args) if "num_layers" in args else [], []
+    if config := Sources(checkpoint.location, options, None, None, Notes(silent=True)).find_config():
+        families = [family for family in BUILT_IN.values() if family.model_type == read_json(config)["model_type"]]
+    elif "num_layers" not in args or names.EMBEDDING not in tensors:
+        needs = ["--config", "MODEL_FOLDER_OR_ID"]
+    elif recorded_size(args, tensors[names.EMBEDDING].shape[0]) is None:
+        needs = ["--vocab-size", "TOKENS"]
+    if len(families) != 1 and "--config" not in needs:
+        needs += ["--family", "_OR_".join(family.model_type for family in families) or "FAMILY_JSON"]
+    report = replace(
+        report,
+        format=checkpoint.format,
+        ranks=checkpoint.ranks,
+        parallelism=state.layout._asdict(),
+        step=checkpoint.step,
+        precision=checkpoint.precision.name,
+        model_class=" or ".join(family.architecture for family in families) or None,
+        trained_parameters=sum(tensor.numel for tensor in tensors.values()),
+        sizes={use: state.sizes[use] for use in ("weights", "optimizer", "other")},
+        output_bytes=sum(tensor.nbytes for tensor in tensors.values()),
+    )
+    return report, needs

@@ -1,0 +1,1 @@
+"""Megatron-core checkpoints, read as the state dict of one rank that holds the whole model."""

@@ -1,0 +1,40 @@
+"""The training arguments that a checkpoint carries, as plain values under today's names."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from zero2hf.containers.records import Global, Instance, as_attributes, is_mapping, scalar
+from zero2hf.containers.records import as_mapping as entries_of
+
+Args = dict[str, Any]
+_RENAMED = {"norm_epsilon": "layernorm_epsilon", "apply_layernorm_1p": "layernorm_zero_centered_gamma"}
+_OPAQUE = "<an object>"  # equal to no value that a family expects
+
+
+def _plain(value: Any, nested: bool = False) -> Any:
+    if isinstance(value, (list, tuple)) and not nested:
+        return [_plain(item, nested=True) for item in value]
+    if isinstance(value, Global):
+        return value.name
+    return value if value is None or scalar(value) is not None else _OPAQUE
+
+
+def read_arguments(value: Any) -> Args:
+    if value is None:
+        return {}
+    fields = entries_of(value) if is_mapping(value) else as_attributes(value)
+    args = {name: _plain(item) for name, item in fields.items() if isinstance(name, str)}
+    for old, new in _RENAMED.items():
+        if old in args and not args.get(new):
+            args[new] = args[old]
+    if args.get("use_rotary_position_embeddings"):
+        args["position_embedding_type"] = "rope"
+    return args
+
+
+def as_namespace(args: Args) -> Instance:
+    values = args | {"params_dtype": Global("torch", args["params_dtype"])}
+    if values.get("window_size"):
+        values["window_size"] = tuple(values["window_size"])
+    return Instance(Global("argparse", "Namespace"), (), by_new=True, states=[values])

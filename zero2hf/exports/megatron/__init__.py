@@ -1,0 +1,1 @@
+"""Lays a model out as a checkpoint that Megatron loads."""

@@ -1,0 +1,1 @@
+"""Megatron's tensors and arguments as a transformers model, and back."""

@@ -1,0 +1,93 @@
+"""A Hugging Face model as the state dict and arguments of a Megatron model on one rank."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from zero2hf.checkpoints.megatron import names
+from zero2hf.checkpoints.megatron.arguments import Args
+from zero2hf.checkpoints.megatron.reader import main_dtype
+from zero2hf.errors import ModelError
+from zero2hf.models.completion import is_named
+from zero2hf.models.config_edits import Document
+from zero2hf.models.megatron import checks, configs, fusions
+from zero2hf.models.megatron.family import Family, family_of_config
+from zero2hf.notes import Notes
+from zero2hf.options import Options
+from zero2hf.tensors import DType, LazyTensor, cast
+from zero2hf.text import some
+
+if TYPE_CHECKING:
+    from zero2hf.models.blueprint import Blueprint
+
+
+@dataclass(frozen=True)
+class MegatronModel:
+    """Its vocabulary is not padded yet."""
+
+    family: Family
+    dtype: DType
+    args: Args
+    tensors: dict[str, LazyTensor]
+
+
+def _without_leftovers(
+    tensors: Mapping[str, LazyTensor], blueprint: Blueprint, options: Options, notes: Notes
+) -> dict[str, LazyTensor]:
+    from zero2hf.models.internals import ignored_on_load
+
+    def is_leftover(name: str) -> bool:
+        derived = name.endswith((".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"))
+        return derived or ignored_on_load(blueprint.model, name) or is_named(name, options.extra)
+
+    leftovers = {name for name in tensors if blueprint.conversions.target(name) is None and is_leftover(name)}
+    if leftovers:
+        notes.warn(f"Left out, as no part of {blueprint.name}: {some(sorted(leftovers))}.")
+    return {name: tensor for name, tensor in tensors.items() if name not in leftovers}
+
+
+def _fused(saved: Mapping[str, LazyTensor], family: Family, args: Args, where: Path) -> dict[str, LazyTensor]:
+    holders = {name: holder for name in saved if (holder := family.holder_of(name))}
+    if unknown := [name for name in saved if name not in holders]:
+        raise ModelError(
+            f"{where} holds {some(unknown)}, which the family {family.model_type} does not know. "
+            "Add rows to a file for --family."
+        )
+    tensors = {}
+    for holder in dict.fromkeys(holders.values()):
+        try:
+            tensors[holder] = fusions.fuse(holder, [saved[name] for name in family.parts_of(holder)], family, args)
+        except (ValueError, LookupError) as error:
+            raise ModelError(f"{holder} cannot be made from {where}: {error}. Check --family and --config.") from error
+    return tensors
+
+
+def to_megatron(
+    tensors: Mapping[str, LazyTensor], document: Document, origin: Path, where: Path, options: Options, notes: Notes
+) -> MegatronModel:
+    """`tensors` are those of `where` under any names that transformers loads, and `document` is from `origin`."""
+    family = family_of_config(document, origin, options.family)
+    if document.get("quantization_config") or not tensors:
+        raise ModelError(f"The model in {where} is quantised or empty. Use unquantised weights.")
+    dtype = options.dtype or main_dtype(tensors.values())
+    blueprint = checks.blueprint_for(document, family, dtype, origin, options)
+    args = configs.args_of(blueprint.model.config, family, origin)
+    if caveat := checks.caveat(args):
+        notes.warn(caveat)
+    saved = _without_leftovers(tensors, blueprint, options, notes)
+    checks.require_plain_floats(saved, where)
+    loaded = checks.loaded_whole(saved, blueprint, where)
+    tied = not args["untie_embeddings_and_output_weights"]
+    if not all(map(family.holder_of, saved)) or (tied and not saved.keys() >= set(family.parts_of(names.EMBEDDING))):
+        saved = dict(blueprint.save(loaded, like=(), only=False).values)  # the table has today's usual names
+
+    fused = _fused(saved, family, args, where)
+    checks.require_known_experts(fused, args["num_experts"], where)
+    if tied:
+        fused.pop(names.OUTPUT, None)
+    if options.dtype:
+        fused = {name: t if name.endswith(".expert_bias") else cast(t, dtype) for name, t in fused.items()}
+    return MegatronModel(family, dtype, args | {"vocab_size": fused[names.EMBEDDING].shape[0]}, fused)

@@ -1,0 +1,47 @@
+"""How many rows of a padded embedding are tokens."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from zero2hf.checkpoints.megatron.arguments import Args
+from zero2hf.errors import ModelError
+
+DIVISOR = 128  # Megatron's default for make_vocab_size_divisible_by
+
+
+def _most_padding(args: Args) -> int | None:
+    divisor, tp = args.get("make_vocab_size_divisible_by"), args.get("tensor_model_parallel_size")
+    return divisor * tp - 1 if isinstance(divisor, int) and isinstance(tp, int) else None
+
+
+def recorded_size(args: Args, rows: int) -> int | None:
+    """`vocab_size` is only a hint to some tokenizers, so it counts only where it explains the rows."""
+    size, padding = args.get("vocab_size"), _most_padding(args)
+    if not isinstance(size, int) or padding is None or not 0 <= rows - size <= padding:
+        return None
+    # Some releases of this tokenizer add an end-of-document token to that number.
+    return None if args.get("tokenizer_type") == "NullTokenizer" and size < rows else size
+
+
+def true_size(args: Args, rows: int, given: int | None, configured: int | None, where: Path) -> int:
+    recorded = recorded_size(args, rows)
+    size = given or configured or recorded
+    if size is None:
+        raise ModelError(
+            f"The embedding in {where} has {rows} rows, and its arguments do not say how many are padding. "
+            "Pass --vocab-size with the tokenizer's size, or --config with the model's folder or Hub id."
+        )
+    if size > rows:
+        raise ModelError(
+            f"The embedding in {where} has {rows} rows, too few for a vocabulary of {size}. "
+            "Check --config, or pass --vocab-size with the tokenizer's size."
+        )
+    padding = _most_padding(args)
+    least = recorded or (0 if padding is None else rows - padding)
+    if size < least and not given:
+        raise ModelError(
+            f"The config's vocab_size is {size}, but by its arguments {where} was trained with at least {least} "
+            "tokens, so rows would be lost. Pass --vocab-size with the tokenizer's size."
+        )
+    return size

@@ -1,0 +1,71 @@
+"""Every fault of a Megatron checkpoint, and its side of a comparison."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from zero2hf.checkpoints.checkpoint import storages_of
+from zero2hf.checkpoints.megatron import names
+from zero2hf.checkpoints.megatron.copies import check_copies
+from zero2hf.checkpoints.megatron.distributed import open_items, read_table
+from zero2hf.checkpoints.megatron.reader import MegatronCheckpoint, read_megatron
+from zero2hf.checkpoints.trainers import Location
+from zero2hf.models.megatron.meaning import ZERO_CENTRED
+from zero2hf.models.megatron.to_hf import MegatronAssembler
+from zero2hf.models.megatron.vocabulary import recorded_size
+from zero2hf.notes import Notes
+from zero2hf.options import Options
+from zero2hf.tensors import FLOAT32, narrow
+from zero2hf.text import some
+from zero2hf.verification.findings import Findings
+from zero2hf.verification.of_export import as_loaded, blueprint_of
+from zero2hf.verification.pairing import Side
+
+
+def verify_megatron(location: Location, findings: Findings) -> None:
+    threads = findings.options.num_proc
+    with findings.noting():
+        checkpoint = read_megatron(location, findings.options)
+        files = list(checkpoint.files)
+        storages = {(s.file.path, s.offset): s for s in storages_of(checkpoint.tensors.values())}
+        if checkpoint.state.format == "torch_dist":
+            files += open_items(location.tag, read_table(location.tag)[1].items, threads).values()
+        for member in (member for file in files for member in (*file.storages.values(), *file.records.values())):
+            storages.setdefault((member.file.path, member.offset), member)
+        findings.read_everything(checkpoint.tensors, (), storages.values())
+        if unguarded := sorted({storage.file.path for storage in storages.values() if storage.crc is None}):
+            findings.notes.warn(f"{some(unguarded)} have no CRCs, so damage to their values may go unnoticed.")
+        check_copies(checkpoint.state.copies, threads)
+
+
+def _unpadded(checkpoint: MegatronCheckpoint) -> Side:
+    tensors = checkpoint.tensors
+    for name in tensors.keys() & names.VOCABULARY:
+        rows = tensors[name].shape[0]
+        tensors[name] = narrow(tensors[name], 0, 0, recorded_size(checkpoint.state.args, rows) or rows)
+    return Side(tensors, {}, {})
+
+
+def pair_megatron_checkpoints(left: Location, right: Location, options: Options) -> tuple[Side, Side]:
+    return _unpadded(read_megatron(left, options)), _unpadded(read_megatron(right, options))
+
+
+def pair_megatron_and_model(
+    location: Location, theirs: Side, config: Path | None, options: Options
+) -> tuple[Side, Side]:
+    """Without a config, `theirs` is what --raw writes."""
+    checkpoint = read_megatron(location, options)
+    if config is None and not (options.config or options.base):
+        return Side(checkpoint.tensors, {}, {}), theirs
+    given = options.config or options.base or str(config)
+    options = replace(
+        options, config=given, dtype=FLOAT32 if checkpoint.state.args.get(ZERO_CENTRED) else None, extra=("*",)
+    )
+    assembly = MegatronAssembler(checkpoint, options, Notes(silent=True)).assemble(checkpoint)
+    assert assembly.model and assembly.blueprint
+    ours = Side(dict(assembly.model.values), {}, dict(assembly.extras.values))
+    if ours.model.keys() != theirs.model.keys():
+        ours.model = as_loaded(ours.model, assembly.blueprint)
+        theirs.model = as_loaded(theirs.model, blueprint_of(config, options) or assembly.blueprint)
+    return ours, theirs
