@@ -161,13 +161,13 @@ def _inspect_megatron(report: Inspection, location: Location, options: Options) 
         report, needs = with_megatron(report, checkpoint, options)
     except CheckpointError as fault:
         return replace(report, ok=False, format="Megatron", problems=(str(fault),))
-    weights = checkpoint.weights.items()
+    roles = {name: weight.role.value for name, weight in checkpoint.weights.items()}
     return replace(
         report,
         next_command=_command("verify", location.tag, report.export)
         if report.export
         else _command(location.tag, *needs),
-        tensors=tuple(TensorInfo(name, w.tensor and w.tensor.shape, w.dtype.name, w.role.value) for name, w in weights),
+        tensors=tuple(TensorInfo(name, t.shape, t.dtype.name, roles[name]) for name, t in checkpoint.tensors.items()),
     )
 
 

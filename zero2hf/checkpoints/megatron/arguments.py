@@ -34,7 +34,7 @@ def read_arguments(value: Any) -> Args:
 
 
 def as_namespace(args: Args) -> Instance:
-    values = args | {"params_dtype": Global("torch", args["params_dtype"])}
+    values: Args = args | {"params_dtype": Global("torch", args["params_dtype"])}
     if values.get("window_size"):
         values["window_size"] = tuple(values["window_size"])
     return Instance(Global("argparse", "Namespace"), (), by_new=True, states=[values])

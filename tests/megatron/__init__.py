@@ -1,0 +1,1 @@
+"""Megatron checkpoints, judged by real megatron-core."""

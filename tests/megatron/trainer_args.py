@@ -1,0 +1,87 @@
+"""Stands in for Megatron-LM's argument parser, which megatron-core lacks: from flags to `args` to a config."""
+
+import argparse
+import ast
+import dataclasses
+
+import torch
+import torch.nn.functional as F
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+
+_SWITCHES = (
+    *("swiglu", "group-query-attention", "add-qkv-bias", "qk-layernorm", "untie-embeddings-and-output-weights"),
+    *("use-rope-scaling", "multi-latent-attention", "moe-router-pre-softmax", "moe-router-enable-expert-bias"),
+    *("moe-shared-expert-gate", "bf16", "fp16"),
+)
+_VALUES = {
+    int: {
+        **dict.fromkeys(("num-layers", "hidden-size", "ffn-hidden-size", "num-attention-heads", "kv-channels")),
+        **dict.fromkeys(("max-position-embeddings", "rotary-seq-len-interpolation-factor", "q-lora-rank")),
+        **dict.fromkeys(("num-experts", "moe-ffn-hidden-size", "moe-shared-expert-intermediate-size")),
+        **dict.fromkeys(("moe-router-num-groups", "moe-router-group-topk", "kv-lora-rank", "qk-head-dim")),
+        **dict.fromkeys(("qk-pos-emb-head-dim", "v-head-dim")),
+        **{f"{kind}-model-parallel-size": 1 for kind in ("tensor", "pipeline", "expert")},
+        "num-query-groups": 1,
+        "rotary-base": 10000,
+        "make-vocab-size-divisible-by": 128,
+        "moe-router-topk": 2,
+        "original-max-position-embeddings": 4096,
+    },
+    float: {
+        "rope-scaling-factor": 8.0,
+        "rotary-scaling-factor": 1.0,
+        "mscale": 1.0,
+        "mscale-all-dim": 0.0,
+        "moe-router-topk-scaling-factor": None,
+    },
+    str: {
+        **dict.fromkeys(("rope-type", "ckpt-format", "load")),
+        "position-embedding-type": "learned_absolute",
+        "normalization": "LayerNorm",
+        "moe-router-score-function": "softmax",
+        "transformer-impl": "transformer_engine",
+    },
+    ast.literal_eval: {"window-size": None, "moe-layer-freq": 1},
+}
+
+
+def parse(flags, tokens, changes):
+    """`tokens` is the size of the tokenizer."""
+    parser = argparse.ArgumentParser(allow_abbrev=False, exit_on_error=False)
+    for name in _SWITCHES:
+        parser.add_argument(f"--{name}", action="store_true")
+    for kind, defaults in _VALUES.items():
+        for name, default in defaults.items():
+            parser.add_argument(f"--{name}", type=kind, default=default)
+    parser.add_argument("--norm-epsilon", dest="layernorm_epsilon", type=float, default=1e-5)
+    parser.add_argument("--disable-bias-linear", dest="add_bias_linear", action="store_false")
+    parser.add_argument("--no-bias-gelu-fusion", dest="bias_gelu_fusion", action="store_false")
+    args, unknown = parser.parse_known_args(flags)
+    assert not unknown, unknown
+    vars(args).update({"virtual_pipeline_model_parallel_size": None, "vocab_size": tokens} | changes)
+    vars(args).setdefault("expert_tensor_parallel_size", args.tensor_model_parallel_size)
+    step = args.make_vocab_size_divisible_by * args.tensor_model_parallel_size
+    args.padded_vocab_size = -(-tokens // step) * step
+    args.add_qkv_bias |= args.add_bias_linear
+    return args
+
+
+def config_of(args):
+    kind = MLATransformerConfig if args.multi_latent_attention else TransformerConfig
+    names = {field.name for field in dataclasses.fields(kind)}
+    return kind(
+        **{name: value for name, value in vars(args).items() if name in names}
+        | {
+            "num_query_groups": args.num_query_groups if args.group_query_attention else None,
+            "kv_channels": args.v_head_dim or args.kv_channels,
+            "num_moe_experts": args.num_experts,
+            "gated_linear_unit": args.swiglu,
+            "activation_func": F.silu if args.swiglu else F.gelu,
+            "bias_activation_fusion": args.bias_gelu_fusion and not args.swiglu,
+            "use_cpu_initialization": True,
+            "pipeline_dtype": torch.float32,
+            "transformer_impl": "local",
+            "bf16": False,
+            "fp16": False,
+        }
+    )
