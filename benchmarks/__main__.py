@@ -55,6 +55,8 @@ def main() -> int:
         with tempfile.TemporaryDirectory(prefix="zero2hf-benchmark-", dir=options.dir) as folder:
             setup = Setup(Path(folder).resolve(), llama, stage, options.ranks, options.repeat, not options.no_recipe)
             for name in options.races:
+                if name == "megatron" and stage != options.stages[0]:  # it has no stages
+                    continue
                 print(f"{name}, stage {stage}", file=sys.stderr)
                 try:
                     print(f"\n{report.table(RACES[name](setup))}", flush=True)

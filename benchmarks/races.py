@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import compare, inputs, measure
+from . import compare, inputs, measure, megatron
 from .measure import Contender, Race
 
 PEERS = Path(__file__).with_name("peers")
@@ -87,4 +87,13 @@ def strip(setup: Setup) -> Race:
     return Race(setup.title("strip", step), contenders, peer)
 
 
-RACES: dict[str, Callable[[Setup], Race]] = {"convert": convert, "merge": merge, "strip": strip}
+def to_and_from_megatron(setup: Setup) -> Race:
+    return megatron.race(setup.folder, setup.llama, setup.repeat, PEERS, TOOL)
+
+
+RACES: dict[str, Callable[[Setup], Race]] = {
+    "convert": convert,
+    "merge": merge,
+    "strip": strip,
+    "megatron": to_and_from_megatron,
+}
