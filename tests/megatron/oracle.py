@@ -20,6 +20,7 @@ import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.moe import grouped_gemm_util
 
@@ -91,6 +92,7 @@ def save(layout, args, chunks, folder):
 
 def work(layout, args, folder):
     grouped_gemm_util.assert_grouped_gemm_is_available = lambda: None  # only running them needs that GPU package
+    multi_latent_attention.HAVE_TE = False  # it takes megatron-core's stand-ins for Transformer Engine
     chunks = build(layout, args)
     load(layout, args, chunks)
     if not getattr(args, "moe_grouped_gemm", False):

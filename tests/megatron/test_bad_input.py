@@ -124,6 +124,13 @@ def test_unknown_tensor(case, refused, out):
     assert_same(load_file(out / "extra_tensors.safetensors"), {"value_head.weight": torch.ones(2, 48)})
 
 
+def test_unsharded_tensor(case, refused):
+    source = case("qwen3_dist_tp2")
+    with editing(source.file("common.pt")) as state:
+        state["model"] = {"scale": torch.ones(2)}
+    refused(source, "common.pt holds tensors of the model")
+
+
 def test_missing_tensor(case, refused):
     source = case("qwen3_dist_tp2")
     with editing(source.file(".metadata")) as table:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import zero2hf
-from tests.megatron.support import MODELS, VARIANTS, VOCABULARY, logits_of, save_model
+from tests.megatron.support import MODELS, VOCABULARY, logits_of, save_model
 from tests.support import assert_same, tensors_in
 
 TOKENS = torch.cat([torch.tensor([[0, VOCABULARY - 1]] * 4), torch.arange(4 * 22).view(4, 22) * 37 % VOCABULARY], 1)
@@ -39,7 +39,7 @@ def there_and_back(megatron, tmp_path):
             zero2hf.convert(tmp_path / saved, tmp_path / f"from_{saved}", family=family)
             assert_same(tensors_in(tmp_path / f"from_{saved}"), tensors_in(model))
             assert torch.equal(logits_of(tmp_path / f"from_{saved}", TOKENS), expected)
-        assert zero2hf.verify(tmp_path / "torch", model).ok
+        assert zero2hf.verify(tmp_path / "torch", model, family=family).ok
 
     return check
 
@@ -61,7 +61,6 @@ def test_family(there_and_back, name, file_format):
     ],
 )
 def test_variant(there_and_back, name, file_format):
-    assert name in VARIANTS
     there_and_back(name, format=file_format, tp=2, padded_vocab_size=152, max_shard_size="20KB")
 
 

@@ -18,7 +18,7 @@ from zero2hf.containers.dist_metadata import Chunk, Contents, Item
 from zero2hf.containers.distcp_file import read_items
 from zero2hf.containers.files import RESTORE, blaming, damaged, read_json, whole_file
 from zero2hf.containers.records import as_int, as_list, as_mapping
-from zero2hf.containers.torch_file import PickleCache, TorchFile, read_torch_file
+from zero2hf.containers.torch_file import PickleCache, TorchFile, persistent_ids, read_torch_file
 from zero2hf.engine.pool import map_in_order
 from zero2hf.errors import CheckpointError
 from zero2hf.tensors import LazyTensor, join, narrow, reshape
@@ -116,6 +116,11 @@ def read_distributed(folder: Path, threads: int) -> State:
     common_file, common = _read_common(folder, contents)
     with blaming(common_file.path):
         args = read_arguments(common.get("args"))
+        if any(next(persistent_ids(value), None) for key, value in common.items() if re.fullmatch(r"model\d*", key)):
+            raise CheckpointError(
+                f"{common_file.path} holds tensors of the model that were saved unsharded, which is not supported. "
+                "Save it with --ckpt-format torch."
+            )
         iteration = common.get("iteration")
         layout = Layout(*(as_int(args.get(f"{n}_model_parallel_size") or 1) for n in ("tensor", "pipeline", "expert")))
     ranks = len({item.file.rpartition("_")[0] for _, item in contents.items})

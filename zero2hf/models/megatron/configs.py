@@ -16,6 +16,7 @@ from zero2hf.text import some
 
 # The shapes vouch for these where they matter: a model of experts alone has no use for the first.
 _SEEN_IN_SHAPES = ("ffn_hidden_size", "max_position_embeddings")
+_SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def _differences(saved: Args, expected: Args) -> list[str]:
@@ -58,7 +59,7 @@ def family_of_args(args: Args, where: Path) -> Family:
 
 def document_of(args: Args, family: Family, where: Path) -> Document:
     """All but the vocabulary's size. Megatron does not record special tokens, and a class's defaults are a guess."""
-    document: Document = {"model_type": family.model_type, "bos_token_id": None, "eos_token_id": None}
+    document: Document = {"model_type": family.model_type, **dict.fromkeys(_SPECIAL_TOKENS)}
     try:
         document["tie_word_embeddings"] = not args["untie_embeddings_and_output_weights"]
         document |= family.fixed_config | {key: args[name] for key, name in family.config.items()}

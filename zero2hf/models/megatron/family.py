@@ -52,11 +52,12 @@ class Family:
 
     @cached_property
     def _by_ours(self) -> list[tuple[re.Pattern[str], list[str]]]:
-        return [(_pattern(ours), theirs) for ours, theirs in self.tensors.items()]
+        return [(_pattern(ours), theirs) for ours, theirs in reversed(self.tensors.items())]
 
     @cached_property
     def _by_theirs(self) -> list[tuple[re.Pattern[str], str]]:
-        return [(_pattern(name), ours) for ours, theirs in self.tensors.items() for name in theirs]
+        """A family's own rows outrank those that it inherits."""
+        return [(_pattern(name), ours) for ours, theirs in reversed(self.tensors.items()) for name in theirs]
 
     def parts_of(self, name: str) -> list[str]:
         """The Hugging Face tensors that a Megatron tensor holds; none if the table does not know it."""

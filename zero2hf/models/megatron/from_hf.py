@@ -82,6 +82,8 @@ def to_megatron(
     loaded = checks.loaded_whole(saved, blueprint, where)
     tied = not args["untie_embeddings_and_output_weights"]
     if not all(map(family.holder_of, saved)) or (tied and not saved.keys() >= set(family.parts_of(names.EMBEDDING))):
+        if not options.dtype and (wider := [n for n, t in saved.items() if t.dtype.itemsize > dtype.itemsize]):
+            notes.warn(f"{some(wider)} may be rounded to {dtype}, as transformers would. --dtype fp32 avoids that.")
         saved = dict(blueprint.save(loaded, like=(), only=False).values)  # the table has today's usual names
 
     fused = _fused(saved, family, args, where)
