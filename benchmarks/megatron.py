@@ -1,6 +1,7 @@
 """The race between Megatron and Hugging Face, in both directions."""
 
 import shutil
+import statistics
 from pathlib import Path
 
 from . import compare, inputs, measure
@@ -23,6 +24,11 @@ def race(folder: Path, llama: inputs.Llama, repeat: int, peers: Path, tool: tupl
         Contender("to Megatron: zero2hf reshard, per rank", [*tool, "reshard", model, out, *per_rank], out),
     ]
     measure.take_turns(there, model, repeat)
+    dry_run = Contender("imports and planning: --dry-run", [*tool, "reshard", model, out, "--dry-run"], out)
+    out.mkdir()
+    for _ in range(repeat):
+        measure.run(dry_run, model)
+    out.rmdir()
 
     loading = [peers / "dcp_to_hf.py", checkpoint / "release", model / "config.json", out]
     back = [
@@ -32,4 +38,10 @@ def race(folder: Path, llama: inputs.Llama, repeat: int, peers: Path, tool: tupl
     with compare.Agreement(model) as agreement:
         measure.take_turns(back, checkpoint, repeat, agreement.check)
     shutil.rmtree(checkpoint)
-    return Race(f"megatron: {nbytes / 1e9:.2f} GB of weights each way", [*there, *back], copy)
+
+    copying, planning = (statistics.median(contender.seconds) for contender in (copy, dry_run))
+    ratios = [(statistics.median(ours.seconds) - planning) / copying for ours in (*there[2:], back[1])]
+    remark = (
+        f"Beyond imports and planning, zero2hf takes {', '.join(f'{r:.1f}' for r in ratios)} times the copy's time."
+    )
+    return Race(f"megatron: {nbytes / 1e9:.2f} GB of weights each way", [*there, *back, dry_run], copy, remark)

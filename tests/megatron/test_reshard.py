@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import zero2hf
 from tests.megatron.support import save_model
+from tests.nodes import on_each
 from tests.support import Case, assert_same, edit_json, names_where, run_cli, snapshot, tensors_in
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -104,6 +105,20 @@ def test_command_line(case, out, capsys):
     assert zero2hf.inspect(out).precision == "float32"
     text = run_cli(capsys, *command)[1]
     assert "Already resharded" in text and "--qk-layernorm" in text and f"--load {out}" in text
+
+
+@pytest.mark.parametrize("file_format", ["torch_dist", "torch"])
+def test_distributed_gives_the_bytes_of_one_process(case, tmp_path, out, file_format):
+    source = case("qwen3_dist_tp2")
+    model, options = source.root / "expected" / "model", {"format": file_format, "tp": 2, "max_shard_size": "30KB"}
+
+    def there_and_back(rank):
+        written = zero2hf.reshard(model, out, distributed=True, **options)
+        return written.status, zero2hf.convert(out, tmp_path / "back", distributed=True, max_shard_size="30KB").status
+
+    assert on_each([tmp_path] * 2, there_and_back) == [("resharded", "converted")] * 2
+    assert zero2hf.reshard(model, out, **options).status == "already resharded"
+    assert_same(tensors_in(tmp_path / "back"), source.expected("model"))
 
 
 def test_another_checkpoint_takes_force(case, out):

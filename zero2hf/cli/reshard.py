@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(group, "--padded-vocab-size", type=int, metavar="N", help="default: the next multiple of 128 times --tp")
     option(group, "--dtype", help="auto (default: the source's), bf16, fp16 or fp32")
     option(group, "--max-shard-size", metavar="SIZE", help="of a .distcp file (default: 5GB)")
+    flag(group, "--distributed", "share the work among the processes of torchrun or srun")
 
     group = parser.add_argument_group("source")
     add_source_options(group)

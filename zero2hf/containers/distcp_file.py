@@ -9,13 +9,11 @@ from itertools import accumulate, islice
 from pathlib import Path
 from typing import BinaryIO
 
-from zlib_ng import zlib_ng
-
 from zero2hf import limits
 from zero2hf.containers.dist_metadata import Item
 from zero2hf.containers.files import LimitExceeded, opened, read_at
 from zero2hf.containers.layout import FileLayout, Piece
-from zero2hf.containers.torch_file import PickleCache, TorchFile
+from zero2hf.containers.torch_file import PickleCache, TorchFile, read_member
 from zero2hf.containers.zip_reader import LOCAL, LOCAL_MAGIC
 from zero2hf.tensors import SourceFile, Storage
 
@@ -61,20 +59,11 @@ def _members(file: SourceFile, stream: BinaryIO, key: str, item: Item) -> dict[s
 
 def _read_item(file: SourceFile, stream: BinaryIO, key: str, item: Item, cache: PickleCache) -> TorchFile:
     members = _members(file, stream, key, item)
-
-    def content(member: Storage) -> bytes:
-        if member.nbytes > limits.PICKLE_BYTES:
-            raise LimitExceeded("a pickle's size", limits.PICKLE_BYTES)
-        data = read_at(stream, member.offset, member.nbytes)
-        if member.crc is not None and zlib_ng.crc32(data) != member.crc:
-            raise ValueError(f"the description of {key} does not match its CRC-32")
-        return data
-
-    if "byteorder" in members and content(members["byteorder"]) != b"little":
+    if "byteorder" in members and read_member(stream, members["byteorder"]) != b"little":
         raise ValueError("big-endian files are not supported")
     storages = {name.removeprefix("data/"): member for name, member in members.items() if name.startswith("data/")}
     records = {name: member for name, member in members.items() if not name.startswith("data/")}
-    return TorchFile(file, cache.loads(content(records["data.pkl"])), storages, records, None)
+    return TorchFile(file, cache.loads(read_member(stream, records["data.pkl"])), storages, records, None)
 
 
 def read_items(path: Path, items: Iterable[tuple[str, Item]], cache: PickleCache) -> dict[Item, TorchFile]:

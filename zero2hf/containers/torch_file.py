@@ -70,11 +70,16 @@ def read_torch_file(path: Path, cache: PickleCache | None = None) -> TorchFile:
         raise ValueError("it was not written by torch.save" if start else "it is empty")
 
 
+def _is_class_source(value: Persistent) -> bool:
+    """The format before zip refers to the source code of each `nn.Module` class as it does to a storage."""
+    return isinstance(value.identifier, tuple) and value.identifier[:1] == ("module",)
+
+
 def persistent_ids(root: Any) -> Iterator[Persistent]:
     pending, seen = [root], {id(root)}
     while pending:
         value = pending.pop()
-        if isinstance(value, Persistent):
+        if isinstance(value, Persistent) and not _is_class_source(value):
             yield value
         for child in children(value):
             if id(child) not in seen:
@@ -82,7 +87,7 @@ def persistent_ids(root: Any) -> Iterator[Persistent]:
                 pending.append(child)
 
 
-def _read_member(stream: BinaryIO, member: Storage) -> bytes:
+def read_member(stream: BinaryIO, member: Storage) -> bytes:
     if member.nbytes > limits.PICKLE_BYTES:
         raise LimitExceeded("its pickle's size", limits.PICKLE_BYTES)
     data = read_at(stream, member.offset, member.nbytes)
@@ -103,9 +108,9 @@ def _read_zip(file: SourceFile, stream: BinaryIO, cache: PickleCache) -> TorchFi
             storages[inner.removeprefix("data/")] = member
         else:
             records[inner] = member
-    if "byteorder" in records and _read_member(stream, records["byteorder"]) != b"little":
+    if "byteorder" in records and read_member(stream, records["byteorder"]) != b"little":
         raise ValueError("big-endian files are not supported")
-    return TorchFile(file, cache.loads(_read_member(stream, records["data.pkl"])), storages, records, folder)
+    return TorchFile(file, cache.loads(read_member(stream, records["data.pkl"])), storages, records, folder)
 
 
 def _read_legacy(file: SourceFile, stream: BinaryIO) -> TorchFile:

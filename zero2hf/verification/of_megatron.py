@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from zero2hf.checkpoints.checkpoint import storages_of
 from zero2hf.checkpoints.megatron import names
 from zero2hf.checkpoints.megatron.copies import check_copies
 from zero2hf.checkpoints.megatron.distributed import open_items, read_table
 from zero2hf.checkpoints.megatron.reader import MegatronCheckpoint, read_megatron
 from zero2hf.checkpoints.trainers import Location
+from zero2hf.engine.blocks import storages_of
 from zero2hf.models.megatron.meaning import ZERO_CENTRED
 from zero2hf.models.megatron.to_hf import MegatronAssembler
 from zero2hf.models.megatron.vocabulary import recorded_size

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from zero2hf.checkpoints.checkpoint import storages_of
 from zero2hf.checkpoints.megatron.state import Copy
 from zero2hf.containers.files import RESTORE
+from zero2hf.engine.blocks import storages_of
 from zero2hf.engine.compare import compare
 from zero2hf.engine.reader import Reader
 from zero2hf.errors import CheckpointError

@@ -9,10 +9,11 @@ from pathlib import Path
 from zero2hf.checkpoints.megatron.folders import RELEASE, TRACKER
 from zero2hf.containers.files import list_folder, read_line
 from zero2hf.containers.layout import FileLayout
-from zero2hf.engine.publishing import move_into_place, nearest_existing, remove, uninterrupted
+from zero2hf.engine.publishing import nearest_existing
 from zero2hf.engine.readback import holds
 from zero2hf.engine.writer import sync_folder, write_small_files
 from zero2hf.errors import OutputError
+from zero2hf.exports.replacing import all_or_none
 from zero2hf.text import some
 
 
@@ -46,10 +47,10 @@ def commit(staging: Path, output: Path) -> None:
     write_small_files({staging / TRACKER: RELEASE.encode()})
     for folder, _, _ in os.walk(staging / RELEASE):
         sync_folder(Path(folder))
-    with uninterrupted():
+    with all_or_none() as renames:
+        renames.set_aside(output / TRACKER, staging)
         if os.path.lexists(output / RELEASE):
-            remove(output / TRACKER)
-            move_into_place(output / RELEASE, staging / "replaced")
+            renames.move(output / RELEASE, staging / "replaced")
         for name in (RELEASE, TRACKER):
-            move_into_place(staging / name, output / name)
+            renames.move(staging / name, output / name)
             sync_folder(output)
