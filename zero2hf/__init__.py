@@ -1,6 +1,6 @@
 """Turn DeepSpeed ZeRO checkpoints into Hugging Face models and PEFT adapters.
 
-The names here and in `zero2hf.compat` are the public interface. Every other module may change.
+The names here, in `zero2hf.compat` and in `zero2hf.hooks` are the public interface. Every other module may change.
 """
 
 from zero2hf._version import __version__
@@ -12,6 +12,7 @@ from zero2hf.api.strip import Stripping, strip
 from zero2hf.api.verify import Difference, Verification, verify
 from zero2hf.api.weights import iter_weights, open_checkpoint
 from zero2hf.errors import BusyError, CheckpointError, Error, ModelError, OutputError, UsageError
+from zero2hf.hooks.sweeping import Sweep, SweptStep, sweep
 
 __all__ = [
     "BusyError",
@@ -24,6 +25,8 @@ __all__ = [
     "OutputError",
     "Resharding",
     "Stripping",
+    "Sweep",
+    "SweptStep",
     "TensorInfo",
     "UsageError",
     "Verification",
@@ -35,5 +38,6 @@ __all__ = [
     "open_checkpoint",
     "reshard",
     "strip",
+    "sweep",
     "verify",
 ]

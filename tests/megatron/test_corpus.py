@@ -1,6 +1,7 @@
 """Checkpoints that megatron-core saved from weights that zero2hf never touched."""
 
 import json
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -107,6 +108,20 @@ def test_a_run_goes_by_its_tracker(case):
     assert zero2hf.convert(steps[0].tag).status == "already converted"
     assert locate.steps_of_run(run) == steps
     assert [(step.ok, bool(step.export)) for step in zero2hf.inspect(run).steps] == [(True, True), (False, False)]
+
+
+@pytest.mark.parametrize("name", ["llama_dist_tp2_pp2", "llama_torch_tp2_pp2"])
+def test_sweep(case, capsys, name):
+    source = case(name)
+    run = source.checkpoint
+    for other in ("iter_0000005", "iter_0000020"):
+        shutil.copytree(run / "iter_0000010", run / other)
+    assert run_cli(capsys, "sweep", run, "--family", "llama")[0] == 0
+    assert sorted(path.name for path in (run / "hf").glob("iter_*")) == ["iter_0000005", "iter_0000010"]
+    (run / "latest_checkpointed_iteration.txt").write_text("20")
+    statuses = sorted(step.status for step in zero2hf.sweep(run, family="llama").steps)
+    assert statuses == ["already converted", "already converted", "converted"]
+    assert_same(tensors_in(run / "hf" / "iter_0000020"), source.expected("model"))
 
 
 def test_a_rank_file_stands_for_its_iteration(case):

@@ -18,7 +18,7 @@ from types import ModuleType
 from typing import Any
 
 from zero2hf import BusyError, Error, UsageError, __version__
-from zero2hf.cli import convert, inspect, reshard, strip, verify
+from zero2hf.cli import convert, inspect, reshard, slurm, strip, sweep, verify
 from zero2hf.notes import log
 from zero2hf.text import printable
 
@@ -27,6 +27,8 @@ COMMANDS: dict[str, ModuleType] = {
     "inspect": inspect,
     "verify": verify,
     "strip": strip,
+    "sweep": sweep,
+    "slurm": slurm,
     "reshard": reshard,
 }
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 500_000
@@ -116,7 +118,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     name = words.pop(0) if words and words[0] in COMMANDS else None
     command = COMMANDS[name or "convert"]
-    options = vars(_parser(name).parse_intermixed_args(words))
+    parse = getattr(command, "parse", argparse.ArgumentParser.parse_intermixed_args)
+    options = vars(parse(_parser(name), words))
     as_json, debug, quiet = (options.pop(key) for key in ("json", "debug", "quiet"))
     try:
         with _session(quiet):
