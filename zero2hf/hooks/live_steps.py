@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zero2hf.checkpoints.locate import step_number, steps_of_run
-from zero2hf.checkpoints.trainers import Location
+from zero2hf.checkpoints.megatron.folders import TRACKER
+from zero2hf.checkpoints.trainers import MEGATRON, Location
 from zero2hf.errors import CheckpointError
 from zero2hf.hooks.orders import fill
 
@@ -88,9 +89,10 @@ class Glance:
         """Written just now, and after any marker: a first save has none yet, and one that overwrites has an old one."""
         newest = max((modified for _, modified in self.saved.values()), default=0)
         marker = location.trainer.finished
+        pointer = TRACKER if location.trainer is MEGATRON else "latest"
         with suppress(OSError):
             if (
-                os.stat(location.step_folder / marker if marker else location.tag.parent / "latest").st_mtime_ns
+                os.stat(location.step_folder / marker if marker else location.tag.parent / pointer).st_mtime_ns
                 >= newest
             ):
                 return False
