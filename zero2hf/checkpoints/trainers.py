@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from zero2hf.checkpoints.megatron.folders import is_iteration
 from zero2hf.tensors import BFLOAT16, DType
 
 DEFAULT_OUTPUT = "hf"
@@ -84,7 +85,9 @@ XTUNER = Trainer(
     extras=("projector.*", "visual_encoder.*"),
     prefix="llm.",
 )
+MEGATRON = Trainer("Megatron", is_iteration, levels_up=0, config=(".", ".."), extras=())
 TRAINERS = (
+    MEGATRON,
     M4,
     ACCELERATE,
     HUGGING_FACE,

@@ -18,7 +18,7 @@ from types import ModuleType
 from typing import Any
 
 from zero2hf import BusyError, Error, UsageError, __version__
-from zero2hf.cli import convert, inspect, slurm, strip, sweep, verify
+from zero2hf.cli import convert, inspect, reshard, slurm, strip, sweep, verify
 from zero2hf.notes import log
 from zero2hf.text import printable
 
@@ -29,6 +29,7 @@ COMMANDS: dict[str, ModuleType] = {
     "strip": strip,
     "sweep": sweep,
     "slurm": slurm,
+    "reshard": reshard,
 }
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 500_000
 _EXIT_STATUS = {UsageError: 2, BusyError: os.EX_TEMPFAIL}

@@ -87,7 +87,7 @@ def persistent_ids(root: Any) -> Iterator[Persistent]:
                 pending.append(child)
 
 
-def _read_member(stream: BinaryIO, member: Storage) -> bytes:
+def read_member(stream: BinaryIO, member: Storage) -> bytes:
     if member.nbytes > limits.PICKLE_BYTES:
         raise LimitExceeded("its pickle's size", limits.PICKLE_BYTES)
     data = read_at(stream, member.offset, member.nbytes)
@@ -108,9 +108,9 @@ def _read_zip(file: SourceFile, stream: BinaryIO, cache: PickleCache) -> TorchFi
             storages[inner.removeprefix("data/")] = member
         else:
             records[inner] = member
-    if "byteorder" in records and _read_member(stream, records["byteorder"]) != b"little":
+    if "byteorder" in records and read_member(stream, records["byteorder"]) != b"little":
         raise ValueError("big-endian files are not supported")
-    return TorchFile(file, cache.loads(_read_member(stream, records["data.pkl"])), storages, records, folder)
+    return TorchFile(file, cache.loads(read_member(stream, records["data.pkl"])), storages, records, folder)
 
 
 def _read_legacy(file: SourceFile, stream: BinaryIO) -> TorchFile:

@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from zero2hf.checkpoints.checkpoint import Checkpoint
+from zero2hf.checkpoints.trainers import MEGATRON
 from zero2hf.containers.layout import FileLayout
 from zero2hf.engine.pool import load_torch
 from zero2hf.engine.progress import Advance
@@ -44,6 +45,8 @@ def likely_files(checkpoint: Checkpoint, dtype: DType, options: Options) -> dict
     """Nothing where the guess is unlikely to hold, or would save no time."""
     plain = not (options.raw or options.no_model_check or options.base or options.prefix or options.dry_run)
     if not plain or not import_is_pending() or checkpoint.location.trainer.wraps:
+        return {}
+    if checkpoint.location.trainer is MEGATRON:  # its names are never transformers'
         return {}
     weights = {name: weight for name, weight in clean_names(checkpoint.weights).items() if not weight.tied_to}
     if TrainingNames(weights).parsed or any(".experts." in name for name in weights):
