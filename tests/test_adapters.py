@@ -6,7 +6,8 @@ import shutil
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file
+import transformers
+from safetensors.torch import load_file, save_file
 
 import zero2hf
 from scripts.architecture_sweep.checkpoint import write_step
@@ -206,7 +207,7 @@ def test_more_methods_against_peft_itself(tmp_path, out, config):
     step, expected = trained_with(config, tmp_path, name="mine")
     result = zero2hf.convert(step, out)
     assert_same(tensors_in(result.adapter_dir), tensors_in(tmp_path / "real" / "mine"))
-    scope = {"peft": peft, "transformers": __import__("transformers")}
+    scope = {"peft": peft, "transformers": transformers}
     exec(result.load_with, scope)
     torch.testing.assert_close(logits(scope["model"]), expected)
 
@@ -229,3 +230,39 @@ def test_more_merges_give_the_trained_logits_in_small_blocks(tmp_path, out, monk
     monkeypatch.setattr("zero2hf.tensors.lazy.BLOCK_ELEMENTS", 40)
     step, expected = trained_with(peft.LoraConfig(r=2, lora_alpha=5, **settings), tmp_path, model)
     torch.testing.assert_close(logits(zero2hf.load_model(step, merge_lora=True)), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "task"), [("llama-tied", "FEATURE_EXTRACTION"), ("xlm-roberta", None)])
+def test_an_adapter_on_a_bare_backbone_keeps_its_keys(tmp_path, out, name, task):
+    whole = build(name)
+    backbone = transformers.AutoModel.from_config(whole.config)
+    targets = ["q_proj", "query"]
+    model = peft.get_peft_model(
+        backbone, peft.LoraConfig(target_modules=targets, task_type=task, init_lora_weights=False)
+    )
+    model.config.architectures = [type(whole).__name__]
+    write_step(model, tmp_path / "step", stage=2)
+    model.peft_config["default"].save_pretrained(tmp_path / "step")
+    scope, tokens = {"peft": peft, "transformers": transformers}, torch.arange(3, 9)[None]
+    exec(zero2hf.convert(tmp_path / "step", out).load_with, scope)
+    torch.testing.assert_close(scope["model"](input_ids=tokens)[0], model.eval()(input_ids=tokens)[0])
+
+
+def test_a_frozen_adapter_that_may_have_been_active_is_not_merged_away(case, out):
+    case = case("trainer-z2-lora")
+    (case.checkpoint / "sft").mkdir()
+    shutil.copy(case.checkpoint / "adapter_config.json", case.checkpoint / "sft")
+    with pytest.raises(zero2hf.ModelError, match=r"frozen adapter sft.*--adapter default"):
+        zero2hf.convert(case.checkpoint, out, merge_lora=True)
+    assert "sft" in zero2hf.convert(case.checkpoint, out, merge_lora=True, adapter="default").warnings[0]
+
+
+def test_the_printed_line_loads_a_classifiers_adapter(case, out, monkeypatch):
+    case = case("trainer-z2-lora-bert")
+    monkeypatch.chdir(case.root)
+    edit_json(case.base / "config.json", id2label={"0": "no", "1": "yes"}, label2id=None)
+    base = {key: value for key, value in tensors_in(case.base).items() if "classifier" not in key}
+    save_file(base, case.base / "model.safetensors", metadata={"format": "pt"})
+    scope = {"peft": peft}
+    exec(zero2hf.convert(case.checkpoint, out).load_with, scope)
+    assert logits(scope["model"]).shape == (1, 3)

@@ -114,10 +114,7 @@ def test_frozen_weights_come_from_a_base_under_its_saved_names(tmp_path, out, na
         for key, parameter in model.named_parameters():
             parameter.requires_grad_(key not in frozen).add_(key not in frozen)
     write_step(model, tmp_path / "step", stage=2)
-    path = next((tmp_path / "step").rglob("mp_rank*"))
-    state = torch.load(path, weights_only=False)
-    state |= {"frozen_param_shapes": None, "frozen_param_fragments": None}
-    torch.save(state | {"module": {k: v for k, v in state["module"].items() if k not in frozen}}, path)
+    without_frozen(tmp_path / "step", model)
 
     with pytest.raises(zero2hf.ModelError, match="--base"):
         zero2hf.convert(tmp_path / "step", out)
@@ -167,3 +164,37 @@ def test_transformers_4_gets_the_rope_base_that_5_recorded(case, out):
 def test_transformers_4_refuses_names_that_only_5_knows(case, out, name):
     with pytest.raises(zero2hf.ModelError, match="transformers 5"):
         zero2hf.convert(case(name).checkpoint, out)
+
+
+def without_frozen(step, model):
+    """What `exclude_frozen_parameters` does to a stage 2 checkpoint."""
+    path = next(step.rglob("mp_rank*"))
+    state = torch.load(path, weights_only=False)
+    frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+    state |= {"frozen_param_shapes": None, "frozen_param_fragments": None, "ds_config": {"train_batch_size": 2}}
+    torch.save(state | {"module": {k: v for k, v in state["module"].items() if k not in frozen}}, path)
+    return step
+
+
+@pytest.mark.parametrize("trained", ["lm_head", "embed_tokens"])
+def test_a_frozen_side_of_a_broken_tie_comes_from_the_base(tmp_path, out, trained):
+    model = build("llama-tied")
+    model.save_pretrained(tmp_path / "base")
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(trained in name).data.add_(trained in name)
+    write_step(model, tmp_path / "step", stage=2)
+    zero2hf.convert(without_frozen(tmp_path / "step", model), out, base=tmp_path / "base")
+    assert_same(load_strictly(out).state_dict(), model.state_dict())
+
+
+@pytest.mark.skipif(not TRANSFORMERS_5, reason="only transformers 5 ties T5 whatever its config says")
+def test_a_frozen_t5_keeps_the_head_that_its_base_has_apart(tmp_path, out):
+    model = build("t5")
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+    model.save_pretrained(tmp_path / "base")
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("norm" in name)
+    write_step(model, tmp_path / "step", stage=2)
+    zero2hf.convert(without_frozen(tmp_path / "step", model), out, base=tmp_path / "base")
+    assert_same(load_strictly(out).state_dict(), model.state_dict())

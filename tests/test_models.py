@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import zero2hf
 from scripts.architecture_sweep.checkpoint import write_step
 from tests.support import assert_same, cast, edit_json, load_strictly, tensors_in
-from tests.test_architectures import DECODER
+from tests.test_architectures import DECODER, without_frozen
 
 
 def wrapped(tmp_path, config, stage=2, **children):
@@ -317,3 +317,40 @@ def test_import_brings_in_a_class(case, tmp_path, out, monkeypatch):
     del sys.modules["modeling_local"]
     with pytest.raises(zero2hf.ModelError, match="--import no_such_module failed"):
         zero2hf.convert(case.checkpoint, out, imports="no_such_module")
+
+
+def test_a_bare_backbone_is_exported_as_one(tmp_path, out):
+    model = llama().model
+    write_step(model, tmp_path / "step", 2)
+    assert zero2hf.convert(tmp_path / "step", out).model_class == "LlamaModel"
+    assert_same(load_strictly(out).state_dict(), model.state_dict())
+
+
+def test_a_head_trained_on_a_frozen_base_of_another_class(tmp_path, out):
+    base = llama()
+    base.save_pretrained(tmp_path / "base")
+    model = transformers.LlamaForSequenceClassification.from_pretrained(tmp_path / "base", num_labels=3)
+    model.model.requires_grad_(False)
+    model.config = base.config
+    write_step(model, tmp_path / "step", 2)
+    zero2hf.convert(without_frozen(tmp_path / "step", model), out, base=tmp_path / "base")
+    assert_same(load_strictly(out).state_dict(), model.state_dict())
+
+
+def test_classes_that_fit_alike_are_not_guessed(tmp_path, out):
+    config = transformers.BertConfig(**DECODER, num_labels=3)
+    model = transformers.BertForTokenClassification(config)
+    model.bert.requires_grad_(False).save_pretrained(tmp_path / "base")
+    write_step(model, tmp_path / "step", 2)
+    with pytest.raises(zero2hf.ModelError, match=r"alike.*architectures"):
+        zero2hf.convert(without_frozen(tmp_path / "step", model), out, base=tmp_path / "base")
+
+
+def test_tokens_whose_frozen_rows_are_in_no_file(case, out):
+    case = case("trainer-z3-lora")
+    (case.checkpoint / "tokenizer.json").write_text('{"added_tokens": [{"id": 69}]}')
+    with pytest.raises(zero2hf.ModelError, match=r"70 tokens.*67 rows"):
+        zero2hf.convert(case.checkpoint, out, merge_lora=True)
+    assert "resize the base" in zero2hf.convert(case.checkpoint, out).warnings[0]
+    (case.base / "tokenizer.json").write_text('{"added_tokens": [{"id": 69}]}')  # some models ship like that
+    assert not zero2hf.convert(case.checkpoint, out, merge_lora=True, force=True).warnings

@@ -187,3 +187,33 @@ def test_an_export_in_the_step_folder_is_not_mistaken_for_the_checkpoint(case):
     zero2hf.convert(case.checkpoint, case.checkpoint)
     rewrite(case.checkpoint, lambda tensors: tensors["model.norm.weight"].zero_())
     assert not zero2hf.verify(case.checkpoint, case.checkpoint).ok
+
+
+@pytest.mark.parametrize("lost", ["model.safetensors", "adapter", "config.json", "generation_config.json"])
+def test_a_part_of_the_export_that_is_gone(case, out, lost):
+    case = case("m4-z2-lora-pissa")
+    zero2hf.convert(case.checkpoint, out, adapter_dir=out / "adapter")
+    (shutil.rmtree if lost == "adapter" else os.unlink)(out / lost)
+    assert not zero2hf.verify(out).ok and not zero2hf.verify(case.checkpoint, out).ok
+
+
+@pytest.mark.parametrize(
+    ("change", "fails_alone"),
+    [({"num_hidden_layers": 1}, True), ({"num_hidden_layers": 3}, True), ({"rms_norm_eps": 0.1}, False)],
+)
+def test_the_exports_config_counts_too(exported, out, change, fails_alone):
+    edit_json(out / "config.json", **change)
+    alone = zero2hf.verify(out)
+    assert alone.ok != fails_alone and "config.json" in alone.warnings[-1]
+    assert next(iter(change)) in "".join(zero2hf.verify(exported.checkpoint, out).faults)
+
+
+def test_it_says_when_deleting_the_step_would_delete_the_export(case):
+    case = case("trainer-z3")
+    result = zero2hf.verify(case.checkpoint, zero2hf.convert(case.checkpoint).model_dir)
+    assert result.ok and "Move them out" in result.notes[0]
+
+
+def test_a_file_without_tensors_is_not_sound(tmp_path):
+    torch.save({"state_dict": {"weight": torch.ones(2)}}, tmp_path / "nested.pt")
+    assert not zero2hf.verify(tmp_path / "nested.pt").ok

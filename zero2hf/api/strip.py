@@ -16,7 +16,7 @@ from zero2hf.checkpoints.deepspeed.save import Save
 from zero2hf.checkpoints.locate import locate
 from zero2hf.checkpoints.resumable import why_needed
 from zero2hf.checkpoints.trainers import MEGATRON, Location
-from zero2hf.containers.files import list_folder, whole_file
+from zero2hf.containers.files import is_plain_name, list_folder, read_line, whole_file
 from zero2hf.containers.layout import FileLayout
 from zero2hf.containers.torch_file import TorchFile, read_torch_file
 from zero2hf.engine import publishing
@@ -69,11 +69,18 @@ def _storages(layouts: Iterable[FileLayout]) -> list[Storage]:
     return storages_of(placement.tensor for layout in layouts for placement in layout.placements)
 
 
+def _points_elsewhere(path: Path, tags: list[Path]) -> bool:
+    named = read_line(path) if path.name == "latest" and os.path.isfile(path) else ""
+    return is_plain_name(named) and named not in (tag.name for tag in tags) and os.path.isdir(path.parent / named)
+
+
 def _copy(files: dict[Path, FileLayout], tags: list[Path], output: Path, options: Options) -> bool:
     inputs = {os.path.realpath(file.path) for file in {storage.file for storage in _storages(files.values())}}
 
     def survey() -> tuple[dict[Path, FileLayout], list[Path]]:
         todo = {name: layout for name, layout in files.items() if not holds(output / name, layout, options.num_proc)}
+        # Another save's `latest` is what training resumes from.
+        todo = {name: layout for name, layout in todo.items() if not _points_elsewhere(output / name, tags)}
         ranks = [tag / name for tag in tags if os.path.isdir(output / tag) for name in list_folder(output / tag)]
         stale = [name for name in ranks if rank_file_kind(name.name) and name not in files]
         in_the_way = [*stale, *(name for name in todo if name.name != "latest" and os.path.lexists(output / name))]

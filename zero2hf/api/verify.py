@@ -11,6 +11,7 @@ from typing import Any
 from zero2hf.api.opening import PathLike, find, open_reader, read_checkpoint
 from zero2hf.checkpoints.checkpoint import Checkpoint
 from zero2hf.checkpoints.export import Export, read_export
+from zero2hf.checkpoints.locate import tags_in
 from zero2hf.checkpoints.trainers import MEGATRON, Location
 from zero2hf.engine.compare import compare
 from zero2hf.engine.progress import progress
@@ -21,10 +22,12 @@ from zero2hf.models.hints import Hints, read_hints
 from zero2hf.notes import Notes
 from zero2hf.options import Options
 from zero2hf.tensors import LazyTensor, cast
+from zero2hf.text import some
 from zero2hf.verification import of_megatron, pairing
 from zero2hf.verification.findings import Findings
 from zero2hf.verification.of_checkpoint import verify_checkpoint
-from zero2hf.verification.of_export import verify_export
+from zero2hf.verification.of_export import check_structure, verify_export
+from zero2hf.verification.of_side_files import warn_if_inside
 
 _OPTIONS = (
     *("tag", "also", "weights", "config", "base", "prefix", "adapter", "adapter_config", "adapter_dir"),
@@ -109,7 +112,7 @@ def _same_cast(left: LazyTensor, right: LazyTensor, exports: tuple[bool, bool]) 
 
 def _differences(left: Location | Export, right: Location | Export, findings: Findings) -> list[Difference]:
     sides = _pair(left, right, findings)
-    findings.add(pairing.scaling_faults(*sides))
+    findings.add(pairing.config_faults(*sides))
     ours, theirs = (side.tensors for side in sides)
     found = [Difference(name, "is only in the first") for name in ours if name not in theirs]
     found += [Difference(name, "is only in the second") for name in theirs if name not in ours]
@@ -146,6 +149,10 @@ def verify(path: PathLike, other: PathLike | None = None, **options: Any) -> Ver
     findings = Findings(settings, Notes(settings.quiet))
     first, second, differences = find(path, settings, findings.notes), None, []
     if other is None:
+        if isinstance(first, Location) and (
+            rest := [tag.name for tag in tags_in(first.tag.parent) if tag != first.tag]
+        ):
+            findings.notes.remark(f"Only {first.tag.name} is checked, not {some(rest)} beside it. --tag chooses.")
         if isinstance(first, Location) and first.trainer is MEGATRON:
             of_megatron.verify_megatron(first, findings)
         elif isinstance(first, Location):
@@ -160,7 +167,11 @@ def verify(path: PathLike, other: PathLike | None = None, **options: Any) -> Ver
             second = exported or second
         if _place(first) == _place(second):
             findings.notes.warn(f"Both paths lead to {_place(first)}, so it is compared with itself.")
-        findings.add(fault for side in (first, second) if isinstance(side, Export) for fault in side.faults)
+        for side, opposite in ((first, second), (second, first)):
+            if isinstance(side, Export):
+                check_structure(side, findings)
+                if isinstance(opposite, Location):
+                    warn_if_inside(side, opposite, findings)
         with findings.noting():
             differences = _differences(first, second, findings)
     return Verification(

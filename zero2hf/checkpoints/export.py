@@ -43,7 +43,9 @@ class Export:
 
     @property
     def config(self) -> Path | None:
-        return hf_folder.find_entry(self.model.folder, ("config.json",)) if self.model else None
+        """A file that no loader looks for is not the model of the config beside it."""
+        is_model = self.model and (os.path.isdir(self.path) or self.path.name in hf_folder.MODEL_ENTRIES)
+        return hf_folder.find_entry(self.model.folder, ("config.json",)) if self.model and is_model else None
 
     @contextmanager
     def _noting(self, part: Part) -> Iterator[None]:
@@ -92,6 +94,10 @@ def read_export(path: Path, adapter_folder: Path | None = None) -> Export | None
     if path.name == M4.model_output and M4.adapter_output:
         places.append(path.with_name(M4.adapter_output))
     export.adapters = [export.read_part(entry) for entry in next(filter(None, map(_adapter_entries, places)), [])]
+    beside = export.adapters and not hf_folder.find_entry(path, hf_folder.ADAPTER_ENTRIES)
+    if beside and not export.model and os.path.exists(path / "config.json"):
+        export.model = Part(path, is_whole=False)
+        export.faults.append(CheckpointError(f"{path} has a model's config but not its weights. Convert again."))
     if export.parts and os.path.exists(path / hf_folder.EXTRA_FILE):
         export.extras = export.read_part(path / hf_folder.EXTRA_FILE)
     return export if export.parts else None

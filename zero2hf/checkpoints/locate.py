@@ -9,6 +9,7 @@ from pathlib import Path
 from zero2hf.checkpoints.deepspeed import rank_files
 from zero2hf.checkpoints.deepspeed.rank_files import rank_file_kind
 from zero2hf.checkpoints.megatron import folders as megatron
+from zero2hf.checkpoints.ordering import names_give_order, numbers_in_name, oldest_first, stored_step
 from zero2hf.checkpoints.trainers import ACCELERATE, MEGATRON, Location
 from zero2hf.containers.files import is_plain_name, list_folder, read_line, unreadable
 from zero2hf.containers.mounts import peer_of
@@ -72,7 +73,7 @@ def steps_of_run(folder: Path, depth: int = _RUN_DEPTH) -> list[Location]:
         for child in _subfolders(folder):
             if not is_tag_folder(child) and child != _tag_parent(folder):
                 found += steps_of_run(child, depth - 1)
-    return sorted(found, key=lambda step: (step.step_folder.parent, step_number(step) or 0, step.tag))
+    return oldest_first(found)
 
 
 def is_finished(location: Location) -> bool:
@@ -86,26 +87,24 @@ def is_finished(location: Location) -> bool:
         return location.trainer is not MEGATRON
     if pointer.name == megatron.TRACKER and _pointed_at(pointer) == megatron.RELEASE:
         return location.tag.name == megatron.RELEASE  # training from it has not finished a save yet
-    last = step_number(Location.of(location.tag.parent / (Path(_pointed_at(pointer)).name or "_")))
-    return last is None or (step_number(location) or 0) <= last
+    last = Location.of(location.tag.parent / (Path(_pointed_at(pointer)).name or "_"))
+    if location.trainer is MEGATRON or names_give_order([location, last]):
+        return numbers_in_name(location) <= numbers_in_name(last)
+    return stored_step(location) <= stored_step(last)
 
 
 def _choose(folder: Path, steps: list[Location], notes: Notes) -> Location:
     if len(steps) == 1 and steps[0].tag.parent == _tag_parent(folder):
         return steps[0]
-    numbered = sorted(
-        (step for step in steps if step_number(step) is not None), key=lambda step: step_number(step) or 0
-    )
+    numbered = list(filter(numbers_in_name, steps))
+    series = {step.step_folder.parent for step in numbered or steps}
     names = some((step.tag.relative_to(folder) for step in steps), 6)
-    if len({step.step_folder.parent for step in numbered or steps}) > 1 or (not numbered and len(steps) > 1):
+    if len(series) > 1 or (not numbered and len(steps) > 1):
         raise CheckpointError(f"{folder} holds several checkpoints ({names}). Point at one, or pass --tag.")
-    finished = [step for step in numbered or steps if is_finished(step)]
+    finished = [step for step in oldest_first(steps) if step.step_folder.parent in series and is_finished(step)]
     if not finished:
         raise BusyError(f"No step in {folder} has finished saving ({names}). Try later, or point at one.")
     notes.remark(f"Using {finished[-1].tag.relative_to(folder)}, the newest finished step in {folder}.")
-    if numbered and len(numbered) < len(steps):
-        unnumbered = some(step.step_folder.name for step in steps if step not in numbered)
-        notes.warn(f"Passed over {unnumbered}: the name gives no step. Point at it if it is the one you want.")
     return finished[-1]
 
 

@@ -3,31 +3,54 @@
 from __future__ import annotations
 
 import os
-import re
-from pathlib import PurePath
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path, PurePath
 
-from zero2hf.checkpoints.locate import is_finished, step_number, steps_of_run
+from zero2hf.checkpoints.deepspeed.moments import files_below, is_moment_file, without_moments
+from zero2hf.checkpoints.deepspeed.rank_files import Kind, RankFiles
+from zero2hf.checkpoints.deepspeed.save import Save
+from zero2hf.checkpoints.locate import is_finished, steps_of_run
+from zero2hf.checkpoints.ordering import numbers_in_name
 from zero2hf.checkpoints.trainers import Location
 from zero2hf.containers.files import read_json, read_line
+from zero2hf.engine.pool import default_threads
+from zero2hf.errors import CheckpointError
 
 NEWEST_KEPT = 2  # the newest may turn out to be damaged
 
 
-def _family(location: Location) -> str:
-    return re.sub(r"[\d.]+", "#", location.step_folder.name)
+@lru_cache(maxsize=64)
+def _has_all_moments(tag: Path, stamps: tuple[tuple[int, int], ...]) -> bool:
+    save = Save(RankFiles.find([tag]), default_threads())
+    optimizers = [save.files[slot] for slot in save.listing.slots(Kind.OPTIMIZER)]
+    in_files = bool(optimizers) and all(without_moments(file) is not None for file in optimizers)
+    return in_files or any(map(is_moment_file, files_below(tag)))
 
 
-def why_needed(location: Location) -> str | None:
+def _can_resume(location: Location) -> bool:
+    """A full disk leaves steps that are marked finished and are not whole, and that is when people strip."""
+    with suppress(CheckpointError, OSError):
+        statuses = [os.stat(paths[0]) for paths in RankFiles.find([location.tag]).paths.values()]
+        stamps = tuple((status.st_size, status.st_mtime_ns) for status in statuses)
+        return is_finished(location) and _has_all_moments(location.tag, stamps)
+    return False
+
+
+def _why_in_its_run(location: Location) -> str | None:
     step, run = location.step_folder, location.step_folder.parent
-    peers = [
-        other
-        for other in steps_of_run(run, depth=1 if location.trainer.levels_up else 0)
-        if other.step_folder.parent == run and _family(other) == _family(location)
-    ]
-    number = step_number(location)
-    later = {step_number(other) for other in peers if (step_number(other) or 0) > (number or 0) and is_finished(other)}
-    if number is None or len(later) < NEWEST_KEPT:
-        return f"it is among the newest {NEWEST_KEPT} steps of its run"
+    if not numbers_in_name(location) or "best" in step.name:
+        return "it is not one of the run's numbered steps"
+    found = steps_of_run(run, depth=1 if location.trainer.levels_up else 0)
+    peers = [other for other in found if other.step_folder.parent == run]
+    later: set[str] = set()
+    for peer in reversed(peers):
+        if len(later) == NEWEST_KEPT or peer.step_folder == step:
+            break
+        if _can_resume(peer):
+            later.add(os.path.realpath(peer.step_folder))
+    if len(later - {os.path.realpath(step)}) < NEWEST_KEPT:
+        return f"it is among the newest {NEWEST_KEPT} steps in {run} that are whole and have their moments"
     if os.path.isfile(run / "latest") and read_line(run / "latest") == step.name:
         return f"{run / 'latest'} names it"
     states = [folder / "trainer_state.json" for folder in (*(peer.step_folder for peer in peers), run)]
@@ -35,3 +58,10 @@ def why_needed(location: Location) -> str | None:
         if PurePath(str(read_json(state).get("best_model_checkpoint"))).name == step.name:
             return f"{state} names it as best_model_checkpoint"
     return None
+
+
+def why_needed(location: Location) -> str | None:
+    """Through links, the same files can be a step of other runs too."""
+    targets = {Path(os.path.realpath(paths[0])) for paths in RankFiles.find([location.tag]).paths.values()}
+    tags = {target.parent for target in targets if target.parent.name == location.tag.name} - {location.tag}
+    return next(filter(None, map(_why_in_its_run, (location, *map(Location.of, sorted(tags))))), None)

@@ -39,6 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
     known, others = parser.parse_known_args(words)
+    if others and list(words).index(others[0]) < list(words).index(known.run_dir):
+        parser.error(f"give sbatch's options, such as {others[0]}, after RUN_DIR")
     known.sbatch_options = [word for word in others if word != "--"]
     return known
 

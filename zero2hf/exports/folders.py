@@ -30,6 +30,7 @@ class Folder:
     entries: list[str] = field(default_factory=list)  # those of `weights` that tell a loader all is there
     files: dict[str, bytes] = field(default_factory=dict)
     holds_model: bool = False
+    holds_adapter: bool = False  # in its subfolder
     is_trainers: bool = False  # the trainer made it for the result, so what is in it may be replaced
 
     @property
@@ -108,6 +109,7 @@ def lay_out(assembly: Assembly, where: Destinations, location: Location, options
         parameters = assembly.blueprint.model.num_parameters() if assembly.blueprint else None
         weights = model_files(assembly.model, options.format, options.max_shard_size, parameters)
         folders.append(Folder(where.model, weights, list(weights)[-1:], holds_model=True))
+        folders[-1].holds_adapter = where.adapter == where.model / ADAPTER_FOLDER
     folders[-1].files |= assembly.files
     if assembly.extras.values:
         folders[-1].weights[EXTRA_FILE] = safetensors_layout(assembly.extras.values)

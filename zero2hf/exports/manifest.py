@@ -70,6 +70,7 @@ class Manifest:
                 "layout": layouts.hexdigest(),
                 "weights": {name: layout.size for name, layout in folder.weights.items()},
                 "files": sorted(folder.files),
+                "holds_adapter": folder.holds_adapter,
             }
         )
 
@@ -85,7 +86,7 @@ class Manifest:
         return Manifest(content) if shaped and known else None
 
     def to_bytes(self, crcs: dict[str, int] | None) -> bytes:
-        """Without the CRCs of the weights files, it says that they are not all in place yet."""
+        """Without the CRCs of the files, it says that they are not all in place yet."""
         return to_bytes(self.content | {"complete": crcs is not None, "crc32": crcs or {}})
 
     def crc(self, name: str) -> int | None:

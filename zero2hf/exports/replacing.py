@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from zlib_ng import zlib_ng
+
 from zero2hf.checkpoints import hf_folder
 from zero2hf.containers.files import list_folder, read_small
 from zero2hf.engine.publishing import move_into_place, remove, uninterrupted
@@ -66,6 +68,10 @@ class Replacement:
 
     def small_files(self, crcs: dict[str, int]) -> dict[str, bytes]:
         """What is staged besides the weights, whose CRCs are `crcs`."""
+        for name in self.folder.files:
+            crcs[name] = zlib_ng.crc32(
+                self.changed_files[name] if name in self.changed_files else read_small(self.folder.path / name)
+            )
         finished, unfinished = self.manifest.to_bytes(crcs), self.manifest.to_bytes(None)
         return self.changed_files | {manifest.NAME: finished, _UNFINISHED_MANIFEST: unfinished}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 import subprocess
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -85,7 +85,9 @@ def _run_command(step: Step, exports: list[Path], orders: Orders, ledger: Ledger
     words = [fill(word, fields) for word in orders.then]
     recorded = [read_json(folder / manifest.NAME) for folder in exports]
     deed = repr((os.path.relpath(os.path.realpath(export), os.path.realpath(step.run)), orders.then))
-    state = repr([(each["source"]["step"], each["crc32"]) for each in recorded])
+    state = repr(
+        [(each["source"]["step"], [each["crc32"].get(name) for name in sorted(each["weights"])]) for each in recorded]
+    )
     if ledger.has_done(deed, state):
         return
     try:
@@ -117,7 +119,10 @@ def handle(step: Step, orders: Orders) -> SweptStep | BusyError:
     if not seen.saved:
         return result
     try:
-        with nullcontext() if orders.dry_run else ledger.claim(step.name):
+        with ExitStack() as claims:
+            # The output too: another step may have the same, and must not replace it under the user's command.
+            for name in () if orders.dry_run else (step.name, str(step.output(orders.output))):
+                claims.enter_context(ledger.claim(name))
             conversion = _convert(step, seen, orders, ledger)
             exports = [folder for folder in (conversion.model_dir, conversion.adapter_dir) if folder]
             result = replace(result, status=conversion.status, output_dir=exports[0])

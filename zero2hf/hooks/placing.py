@@ -12,6 +12,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from zlib_ng import zlib_ng
+
 from zero2hf.api.convert import Conversion, convert
 from zero2hf.containers.files import read_json
 from zero2hf.engine.publishing import keeping_its_age
@@ -26,13 +28,15 @@ from zero2hf.models.config_edits import to_bytes
 def _readdress(made: Path, final: Path, tag: Path) -> None:
     """Manifests and adapter configs mention the export's own place."""
     edited = {}
-    for path in made.rglob(manifest.NAME):
-        content, folder = read_json(path), final / path.parent.relative_to(made)
-        content["source"]["path"] = os.path.relpath(os.path.realpath(tag), os.path.realpath(folder))
-        edited[path] = to_bytes(content)
     for path in made.rglob(CONFIG_NAME):
         if (content := read_json(path)).get("base_model_name_or_path") == str(made):
             edited[path] = to_bytes(content | {"base_model_name_or_path": str(final)})
+    for path in made.rglob(manifest.NAME):
+        content, folder = read_json(path), final / path.parent.relative_to(made)
+        content["source"]["path"] = os.path.relpath(os.path.realpath(tag), os.path.realpath(folder))
+        for name in filter(lambda name: path.parent / name in edited, content["files"]):
+            content["crc32"][name] = zlib_ng.crc32(edited[path.parent / name])
+        edited[path] = to_bytes(content)
     for path in edited:
         os.unlink(path)
     write_small_files(edited)

@@ -140,6 +140,10 @@ class Blueprint:
             bundles={name: internals.storage_identity(meta) for name, meta in saved.items()},
         )
 
+    def ignores(self, name: str) -> bool:
+        """Whether the class expects saved models to hold this tensor, and has no use for it."""
+        return internals.ignored_on_load(self.model, name)
+
     def holds_floats(self, name: str) -> bool:
         floating: bool = self._meta[name].is_floating_point()
         return floating

@@ -24,7 +24,7 @@ def load_base(blueprint: Blueprint, base: Base) -> Named:
     """The base's tensors under the model's names, tied as loading would tie them."""
     patterns = set(map(layer_pattern, blueprint.shapes))
     for name in base.tensors:
-        beyond = blueprint.conversions.target(name) is None and not internals.ignored_on_load(blueprint.model, name)
+        beyond = blueprint.conversions.target(name) is None and not blueprint.ignores(name)
         if beyond and layer_pattern(blueprint.conversions.renamed(name)) in patterns:
             raise ModelError(f"{base.folder} holds {name}, so it is deeper than the trained model. {_RIGHT_BASE}")
     tensors = blueprint.load(base.tensors)
@@ -135,9 +135,7 @@ def sort_strays(fit: Fit, is_named: Callable[[str], bool], notes: Notes) -> Weig
         weight = fit.parts.base[name]
         if weight.tied_to and fit.model_name(weight.tied_to) and _is_attached(name, blueprint):
             continue
-        if weight.role is Role.BUFFER and (
-            name in blueprint.buffers or internals.ignored_on_load(blueprint.model, name)
-        ):
+        if weight.role is Role.BUFFER and (name in blueprint.buffers or blueprint.ignores(name)):
             recomputed.append(name)
         elif weight.role is Role.BUFFER or _is_attached(name, blueprint) or is_named(prefix + name):
             kept[prefix + fit.parts.wrapped.get(name, name)] = weight

@@ -7,22 +7,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from zero2hf.checkpoints.export import Export, Part
-from zero2hf.containers.files import read_json, whole_file
+from zero2hf.containers.files import RESTORE, read_json, whole_file
 from zero2hf.engine.blocks import storages_of
 from zero2hf.exports.manifest import Manifest
 from zero2hf.models.adapter_checks import check_by_names
 from zero2hf.models.adapter_configs import CONFIG_NAME, AdapterConfig
 from zero2hf.models.adapters import AdapterParts
+from zero2hf.models.prefix import layer_pattern
 from zero2hf.models.training_names import packed_names
 from zero2hf.options import Options
 from zero2hf.tensors import FLOAT32, LazyTensor, Storage, Stored
 from zero2hf.text import some
 from zero2hf.verification.findings import Findings
+from zero2hf.verification.of_side_files import CONVERT_AGAIN, check_side_files
 
 if TYPE_CHECKING:
     from zero2hf.models.blueprint import Blueprint
-
-_CONVERT_AGAIN = "Convert the checkpoint again."
 
 
 def blueprint_of(config: Path | None, options: Options) -> Blueprint | None:
@@ -59,11 +59,19 @@ def _check_model(part: Part, blueprint: Blueprint, findings: Findings) -> None:
         if name in reported:
             continue
         if name not in loaded:
-            findings.add([f"{part.folder} lacks {name}, which {blueprint.name} needs. {_CONVERT_AGAIN}"])
+            findings.add([f"{part.folder} lacks {name}, which {blueprint.name} needs. {CONVERT_AGAIN}"])
         elif loaded[name].shape != blueprint.shapes[name]:
             shapes = f"the shape {loaded[name].shape}, but {blueprint.shapes[name]} by its config"
-            findings.add([f"{name} in {part.folder} has {shapes}. {_CONVERT_AGAIN}"])
-    if unused := [name for name in loaded if name not in blueprint.shapes]:
+            findings.add([f"{name} in {part.folder} has {shapes}. {CONVERT_AGAIN}"])
+    unused, patterns = (
+        [name for name in loaded if name not in blueprint.shapes],
+        set(map(layer_pattern, blueprint.shapes)),
+    )
+    if deeper := [name for name in unused if layer_pattern(name) in patterns and not blueprint.ignores(name)]:
+        findings.add(
+            [f"{blueprint.origin} has fewer layers than the weights, so {some(deeper)} would not load. Restore it."]
+        )
+    elif unused:
         findings.notes.warn(f"{blueprint.name} has no place for {some(unused)} in {part.folder}.")
 
 
@@ -95,37 +103,36 @@ def _under_recorded_crcs(part: Part, findings: Findings) -> tuple[dict[str, Lazy
     return tensors, list(dict.fromkeys((*storages_of(tensors.values()), *wholes.values())))
 
 
-def verify_export(export: Export, findings: Findings) -> None:
+def check_structure(export: Export, findings: Findings) -> set[str]:
+    """All that needs no weight to be read. Returns the names of the model's buffers."""
     findings.add(export.faults)
     buffers: set[str] = set()
     if (model := export.model) and model.is_whole:
+        if not model.tensors:
+            findings.add([f"{export.path} holds no tensors at its top level. Point at a model's weights."])
         with findings.noting():
             if blueprint := blueprint_of(export.config, findings.options):
                 _check_model(model, blueprint, findings)
                 buffers = {name for name in model.tensors if blueprint.conversions.target(name) in blueprint.buffers}
             else:
-                findings.notes.warn(f"No class of transformers describes {model.folder}, so it may lack tensors.")
+                findings.notes.warn(
+                    f"No config.json that transformers knows describes {export.path}, so it may lack tensors."
+                )
                 empty = [name for name, tensor in model.tensors.items() if tensor.shape == (0,)]
-                parameters = [name for name in empty if name.endswith(("weight", "bias"))]
-                findings.add(_hollow(name, model) for name in parameters)
+                findings.add(_hollow(name, model) for name in empty if name.endswith(("weight", "bias")))
                 buffers = {name for name in model.tensors if "mask" in name.rpartition(".")[2]}
     for adapter in export.adapters:
         with findings.noting():
             if adapter.is_whole:
                 _check_adapter(adapter, findings)
+    check_side_files(export, findings)
+    return buffers
+
+
+def verify_export(export: Export, findings: Findings) -> None:
+    buffers = check_structure(export, findings)
     for part in export.parts:
         with findings.noting():
             tensors, storages = _under_recorded_crcs(part, findings)
             findings.read_everything(tensors, buffers | packed_names(tensors), storages)
-    for folder in {part.folder for part in export.parts}:
-        if os.path.isdir(export.path) and (manifest := Manifest.read(folder)):
-            gone = [
-                name
-                for name in manifest.content["weights"]
-                if name in manifest.names and not os.path.exists(folder / name)
-            ]
-            findings.add(
-                f"{folder / name} was written with this export and is gone. {_CONVERT_AGAIN}"
-                for name in gone
-                if not export.faults
-            )
+    findings.faults = [fault.replace(RESTORE, CONVERT_AGAIN) for fault in findings.faults]

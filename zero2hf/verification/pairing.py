@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import json
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from zero2hf.checkpoints.checkpoint import Checkpoint
@@ -20,6 +21,7 @@ from zero2hf.options import Options
 from zero2hf.tensors import FLOAT32, LazyTensor
 from zero2hf.text import count
 from zero2hf.verification.of_export import as_loaded, blueprint_of
+from zero2hf.verification.of_side_files import config_differences
 
 Named = dict[str, LazyTensor]
 _SCALING = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
@@ -30,6 +32,7 @@ class Side:
     model: Named
     adapters: dict[str, tuple[Named, dict[str, Any]]]  # tensors and config, by name; a single one is `default`
     extras: Named
+    config: dict[str, Any] = field(default_factory=dict)
 
     @property
     def tensors(self) -> Named:
@@ -48,13 +51,23 @@ def _adapter_name(part: Part, export: Export) -> str:
 
 def side_of_export(export: Export) -> Side:
     adapters = {_adapter_name(p, export): (p.tensors, read_json(p.folder / CONFIG_NAME)) for p in export.adapters}
-    return Side(export.model.tensors if export.model else {}, adapters, export.extras.tensors if export.extras else {})
+    return Side(
+        export.model.tensors if export.model else {},
+        adapters,
+        export.extras.tensors if export.extras else {},
+        read_json(export.config) if export.config else {},
+    )
 
 
 def _side_of_assembly(assembly: Assembly) -> Side:
     single = len(assembly.adapters) == 1
     adapters = {DEFAULT if single else a.name: (dict(a.tensors.values), a.config) for a in assembly.adapters}
-    return Side(dict(assembly.model.values) if assembly.model else {}, adapters, dict(assembly.extras.values))
+    return Side(
+        dict(assembly.model.values) if assembly.model else {},
+        adapters,
+        dict(assembly.extras.values),
+        json.loads(assembly.files.get("config.json", "{}")),
+    )
 
 
 def side_of_checkpoint(checkpoint: Checkpoint) -> Side:
@@ -62,8 +75,10 @@ def side_of_checkpoint(checkpoint: Checkpoint) -> Side:
     return Side({name: weight.tensor for name, weight in weights.items() if weight.tensor}, {}, {})
 
 
-def scaling_faults(left: Side, right: Side) -> list[str]:
-    return [
+def config_faults(left: Side, right: Side) -> list[str]:
+    """Equal weights under another RoPE base or LoRA alpha are another model."""
+    of_model = [f"The configs differ: {each}." for each in config_differences(left.config, right.config)]
+    return of_model + [
         f"The adapter '{name}' has {key} = {ours.get(key)} on one side and {theirs.get(key)} on the other."
         for name in left.adapters.keys() & right.adapters.keys()
         for ours, theirs in [(left.adapters[name][1], right.adapters[name][1])]
@@ -121,6 +136,8 @@ def pair_checkpoint_and_export(
 
     assembly = _as_exported(checkpoint, export, hints, options, notes)
     ours = _side_of_assembly(assembly)
+    if export.model is None and not checkpoint.frozen_excluded:
+        notes.warn("The export is an adapter alone, so whatever the checkpoint holds of the base was not compared.")
     if assembly.blueprint and ours.model.keys() != theirs.model.keys():
         ours.model = as_loaded(ours.model, assembly.blueprint)
         theirs.model = as_loaded(theirs.model, blueprint_of(export.config, options) or assembly.blueprint)

@@ -27,7 +27,7 @@ def blueprint_for(document: Document, family: Family, dtype: DType, origin: Path
 
     import_modules(options.imports)
     document = document | {"architectures": [family.architecture]}
-    classes = find_classes(document, [origin.parent] if options.trust_remote_code else [], bool(options.imports), None)
+    classes = find_classes(document, [origin.parent] if options.trust_remote_code else [], bool(options.imports), {})
     if not classes or not classes.declared:
         raise ModelError(
             f"transformers has no {family.architecture} for the type '{family.model_type}'. "
