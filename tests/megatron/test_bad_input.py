@@ -162,13 +162,47 @@ def test_config_that_does_not_fit(case, refused, changes, message):
 
 
 @pytest.mark.parametrize(
-    "changes", [{"rotary_interleaved": True}, {"rotary_percent": 0.5}, {"moe_router_pre_softmax": True}]
+    "changes",
+    [
+        {"rotary_interleaved": True},
+        {"rotary_percent": 0.5},
+        {"moe_router_pre_softmax": True},
+        {"moe_router_force_load_balancing": True},
+    ],
 )
 def test_arguments_that_the_family_cannot_express(case, refused, changes):
     source = case("mixtral_dist_ep2")
     set_args(source, **changes)
     for options in ({}, {"family": "mixtral"}, {"config": source.root / "expected" / "model"}):
         refused(source, f"{next(iter(changes))} is", **options)
+
+
+@pytest.mark.parametrize("kind", ["sinkhorn", ["sinkhorn"]])
+def test_sinkhorn_routing_is_another_model(case, refused, kind):
+    source = case("mixtral_dist_ep2")
+    set_args(source, moe_router_load_balancing_type=kind)
+    refused(source, "for mixtral, .*'sinkhorn'")
+    refused(source, "'sinkhorn'", config=source.root / "expected" / "model")
+
+
+def test_an_expert_capacity_is_warned_of(case, out):
+    source = case("mixtral_dist_ep2")
+    assert not zero2hf.convert(source.checkpoint, out, dry_run=True).warnings
+    set_args(source, moe_expert_capacity_factor=1.0)
+    assert "drops the tokens" in zero2hf.convert(source.checkpoint, out, dry_run=True).warnings[0]
+
+
+def test_a_setting_that_the_arguments_lack_is_warned_of(case, out):
+    source = case("llama_dist_tp2_pp2")
+    config = source.root / "expected" / "model"
+    assert not zero2hf.convert(source.checkpoint, out, config=config, dry_run=True).warnings
+    edit_json(config / "config.json", model_type="mistral", sliding_window=8)
+    assert "window_size = [7, 0]" in zero2hf.convert(source.checkpoint, out, config=config, dry_run=True).warnings[0]
+
+
+def test_cutting_off_trained_rows_is_warned_of(case, out):
+    result = zero2hf.convert(case("qwen2_dist_tp2_pp2_tied").checkpoint, out, vocab_size=5, dry_run=True)
+    assert "cuts off trained rows" in result.warnings[0] and not any("padding" in note for note in result.notes)
 
 
 def test_gating_that_the_shapes_contradict(case, refused):
@@ -194,6 +228,7 @@ def test_without_arguments_a_config_is_needed(case, refused, out):
     source = case("qwen3_dist_tp2")
     torch.save({}, source.file("common.pt"))
     refused(source, "no training arguments")
+    refused(source, "no training arguments", family="qwen3")
     result = zero2hf.convert(source.checkpoint, out, config=source.root / "expected" / "model")
     assert "only shapes were checked" in result.warnings[0]
     assert_same(tensors_in(out), source.expected("model"))

@@ -91,6 +91,33 @@ def test_gpt2_under_its_old_names(tmp_path, out):
     result = zero2hf.reshard(tmp_path / "old.safetensors", out, config=model)
     assert "h.0.attn.bias" in result.warnings[0]
     assert_same(dict(zero2hf.iter_weights(out)), expected)
+    (tmp_path / "old.safetensors").replace(model / "model.safetensors")
+    assert zero2hf.verify(model, out).ok
+
+
+@pytest.mark.parametrize(("saved", "written"), [(torch.float32, "bf16"), (torch.float16, "bf16")])
+def test_verify_rounds_as_reshard_did(tmp_path, out, saved, written):
+    model = save_model("qwen3", tmp_path / "model")
+    path = model / "model.safetensors"
+    save_file({name: (tensor.float() / 3).to(saved) for name, tensor in load_file(path).items()}, path)
+    zero2hf.reshard(model, out, dtype=written)
+    assert zero2hf.verify(model, out).ok
+    assert not zero2hf.verify(save_model("qwen3", tmp_path / "other"), out).ok
+
+
+def test_a_model_is_not_hidden_under_a_checkpoint(tmp_path):
+    model = save_model("qwen3", tmp_path / "model")
+    before = snapshot(model)
+    with pytest.raises(zero2hf.OutputError, match=r"model\.safetensors, which a Megatron checkpoint would hide"):
+        zero2hf.reshard(model, model, force=True)
+    assert snapshot(model) == before
+
+
+def test_a_router_that_megatron_does_not_build(tmp_path, out):
+    with pytest.raises(zero2hf.ModelError, match="single expert"):
+        zero2hf.reshard(save_model("mixtral", tmp_path / "normalised", num_experts_per_tok=1), out)
+    plain = save_model("qwen3_moe", tmp_path / "plain", num_experts_per_tok=1, norm_topk_prob=False)
+    assert "--moe-router-pre-softmax" in zero2hf.reshard(plain, out).megatron_args
 
 
 def test_command_line(case, out, capsys):

@@ -12,6 +12,7 @@ from zero2hf.api.opening import PathLike, find, open_reader, read_checkpoint
 from zero2hf.checkpoints.checkpoint import Checkpoint
 from zero2hf.checkpoints.export import Export, read_export
 from zero2hf.checkpoints.locate import tags_in
+from zero2hf.checkpoints.megatron.folders import RELEASE
 from zero2hf.checkpoints.trainers import MEGATRON, Location
 from zero2hf.engine.compare import compare
 from zero2hf.engine.progress import progress
@@ -21,7 +22,7 @@ from zero2hf.exports.folders import absolute
 from zero2hf.models.hints import Hints, read_hints
 from zero2hf.notes import Notes
 from zero2hf.options import Options
-from zero2hf.tensors import LazyTensor, cast
+from zero2hf.tensors import FLOAT32, LazyTensor, cast
 from zero2hf.text import some
 from zero2hf.verification import of_megatron, pairing
 from zero2hf.verification.findings import Findings
@@ -73,7 +74,7 @@ def _pair_megatron(
         return of_megatron.pair_megatron_and_model(left, pairing.side_of_export(right), right.config, options)
     if right.trainer is MEGATRON:
         return of_megatron.pair_megatron_checkpoints(left, right, options)
-    checkpoint, assembler = read_checkpoint(right, replace(options, family=None, vocab_size=None), notes)
+    checkpoint, assembler = read_checkpoint(right, replace(options, family=None, vocab_size=None, dtype=FLOAT32), notes)
     assembly = assembler.assemble(checkpoint, need_model=True)
     theirs = pairing.Side(dict(assembly.model.values if assembly.model else {}), {}, {})
     config = assembly.blueprint.origin if assembly.blueprint else None
@@ -101,12 +102,16 @@ def _pair(left: Location | Export, right: Location | Export, findings: Findings)
     return pairing.side_of_checkpoint(ours), pairing.side_of_checkpoint(theirs)
 
 
+def _is_made_from_another(found: Location | Export) -> bool:
+    return isinstance(found, Export) or (found.trainer is MEGATRON and found.tag.name == RELEASE)
+
+
 def _same_cast(left: LazyTensor, right: LazyTensor, exports: tuple[bool, bool]) -> tuple[LazyTensor, LazyTensor]:
-    """An export was rounded from a checkpoint; otherwise the narrower of the two was."""
+    """An export was rounded from a checkpoint; otherwise the narrower of the two was, or else the second."""
     if exports[0] != exports[1]:
         dtype = left.dtype if exports[0] else right.dtype
     else:
-        dtype = min(left.dtype, right.dtype, key=lambda dtype: dtype.itemsize)
+        dtype = min(right.dtype, left.dtype, key=lambda dtype: dtype.itemsize)
     return cast(left, dtype), cast(right, dtype)
 
 
@@ -116,10 +121,10 @@ def _differences(left: Location | Export, right: Location | Export, findings: Fi
     ours, theirs = (side.tensors for side in sides)
     found = [Difference(name, "is only in the first") for name in ours if name not in theirs]
     found += [Difference(name, "is only in the second") for name in theirs if name not in ours]
-    pairs = {}
+    pairs, exports = {}, (_is_made_from_another(left), _is_made_from_another(right))
     for name in filter(theirs.__contains__, ours):
         if ours[name].shape == theirs[name].shape:
-            pairs[name] = _same_cast(ours[name], theirs[name], (isinstance(left, Export), isinstance(right, Export)))
+            pairs[name] = _same_cast(ours[name], theirs[name], exports)
         else:
             found.append(Difference(name, f"has the shapes {ours[name].shape} and {theirs[name].shape}"))
     findings.tensors, findings.nbytes = len(pairs), sum(tensor.nbytes for tensor, _ in pairs.values())

@@ -50,7 +50,7 @@ def _facts(report: zero2hf.Inspection) -> Iterator[str]:
         "step": report.step,
         "tags": ", ".join(report.tags) or None,
         "precision": report.precision,
-        "model": report.model_class or ("unknown: no config.json is near" if report.ok else None),
+        "model": report.model_class or ("unknown: nothing in or near it names a known one" if report.ok else None),
         "trained": _parameters(report.trained_parameters),
         "frozen": _parameters(report.frozen_parameters),
         "base": base[report.base_left_out],

@@ -35,12 +35,8 @@ def quietly() -> Iterator[None]:
 
 class Blueprint:
     def __init__(self, model_class: Any, config_class: Any, document: Document, dtype: DType, origin: Path) -> None:
-        self.model_class, self._config_class, self.dtype, self.origin = (
-            model_class,
-            config_class,
-            dtype,
-            origin,
-        )
+        self.model_class, self._config_class = model_class, config_class
+        self.dtype, self.origin = dtype, origin
         self.name: str = model_class.__name__
         with self._asking_transformers("build"):
             self.document = config_edits.with_dtype(document, dtype) | {"architectures": [self.name]}
@@ -68,7 +64,8 @@ class Blueprint:
         except Exception as error:
             raise ModelError(
                 f"transformers {transformers.__version__} cannot {to} {self.name} as {self.origin} describes it: "
-                f"{error!r:.300}. Check that config, pass another with --config, or pass --no-model-check."
+                f"{error!r:.300}. Check that config, or pass another with --config. For a DeepSpeed checkpoint, "
+                "--no-model-check keeps the training names."
             ) from error
 
     def make_config(self) -> Any:

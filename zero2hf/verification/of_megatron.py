@@ -11,6 +11,7 @@ from zero2hf.checkpoints.megatron.distributed import open_items, read_table
 from zero2hf.checkpoints.megatron.reader import MegatronCheckpoint, read_megatron
 from zero2hf.checkpoints.trainers import Location
 from zero2hf.engine.blocks import storages_of
+from zero2hf.models.megatron.checks import is_derived
 from zero2hf.models.megatron.meaning import ZERO_CENTRED
 from zero2hf.models.megatron.to_hf import MegatronAssembler
 from zero2hf.models.megatron.vocabulary import recorded_size
@@ -65,6 +66,7 @@ def pair_megatron_and_model(
     assembly = MegatronAssembler(checkpoint, options, Notes(silent=True)).assemble(checkpoint)
     assert assembly.model and assembly.blueprint
     ours = Side(dict(assembly.model.values), {}, dict(assembly.extras.values))
+    theirs.model = {name: t for name, t in theirs.model.items() if name in ours.model or not is_derived(name)}
     if ours.model.keys() != theirs.model.keys():
         ours.model = as_loaded(ours.model, assembly.blueprint)
         theirs.model = as_loaded(theirs.model, blueprint_of(config, options) or assembly.blueprint)

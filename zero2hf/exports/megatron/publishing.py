@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from zero2hf.checkpoints import hf_folder
 from zero2hf.checkpoints.megatron.folders import RELEASE, TRACKER
 from zero2hf.containers.files import list_folder, read_line
 from zero2hf.containers.layout import FileLayout
@@ -35,6 +36,8 @@ def require_replaceable(output: Path, inputs: Iterable[Path], force: bool) -> No
         if going in (*Path(os.path.realpath(path)).parents, *Path(os.path.realpath(path.parent), path.name).parents):
             raise OutputError(f"{path} is an input, and would be replaced. Choose another output folder.")
     present = list_folder(output) if os.path.isdir(output) else []
+    if other := next((name for name in present if name == "latest" or hf_folder.MODEL_FILES.fullmatch(name)), None):
+        raise OutputError(f"{output} holds {other}, which a Megatron checkpoint would hide. Choose another folder.")
     if not force and (taken := [name for name in present if name in (TRACKER, RELEASE) or name.startswith("iter_")]):
         raise OutputError(
             f"{output} holds a Megatron checkpoint ({some(taken)}). "

@@ -36,6 +36,11 @@ def blueprint_for(document: Document, family: Family, dtype: DType, origin: Path
     return Blueprint(classes.declared, classes.config_class, document, dtype, origin)
 
 
+def is_derived(name: str) -> bool:
+    """Buffers that older releases of transformers saved, and that every model computes for itself."""
+    return name.endswith((".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"))
+
+
 def require_plain_floats(tensors: Mapping[str, LazyTensor], where: Path) -> None:
     if name := next((name for name, tensor in tensors.items() if not tensor.dtype.castable), None):
         raise ModelError(f"{name} in {where} is quantised ({tensors[name].dtype}). Use unquantised weights.")
@@ -73,6 +78,15 @@ def loaded_whole(tensors: Mapping[str, LazyTensor], blueprint: Blueprint, where:
                 f"but {list(blueprint.shapes[name])} in {model}. {_ADVICE}"
             )
     return loaded
+
+
+def require_buildable(args: Mapping[str, object], origin: Path) -> None:
+    normalised = args["moe_router_score_function"] == "softmax" and not args["moe_router_pre_softmax"]
+    if args["num_experts"] and args["moe_router_topk"] == 1 and normalised:
+        raise ModelError(
+            f"The model of {origin} gives each token's single expert a weight of 1, which Megatron refuses to build. "
+            "Its --moe-router-pre-softmax would be another model, so keep this one in transformers."
+        )
 
 
 def caveat(args: Mapping[str, object]) -> str | None:

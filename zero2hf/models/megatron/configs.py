@@ -16,6 +16,7 @@ from zero2hf.text import some
 
 # The shapes vouch for these where they matter: a model of experts alone has no use for the first.
 _SEEN_IN_SHAPES = ("ffn_hidden_size", "max_position_embeddings")
+_SEEN_IN_NAMES = ("add_qkv_bias", "qk_layernorm", "moe_shared_expert_gate", "moe_layer_freq")
 _SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
@@ -40,8 +41,6 @@ def fitting_families(args: Args) -> list[Family]:
 
 
 def family_of_args(args: Args, where: Path) -> Family:
-    if "num_layers" not in args:
-        raise ModelError(f"{where} has no training arguments. Pass --config with the model's folder or Hub id.")
     fitting = fitting_families(args)
     if len(fitting) > 1:
         raise ModelError(
@@ -49,10 +48,12 @@ def family_of_args(args: Args, where: Path) -> Family:
             "Say which it is with --family, or pass --config with the model's folder or Hub id."
         )
     if not fitting:
-        nearest = min(BUILT_IN.values(), key=lambda family: len(_misfits(family, args)))
+        misfits = {name: _misfits(family, args) for name, family in BUILT_IN.items()}
+        fewest = min(map(len, misfits.values()))
+        nearest = [f"for {name}, {some(found)}" for name, found in misfits.items() if len(found) == fewest]
         raise ModelError(
-            f"The arguments in {where} fit no family. The nearest is {nearest.model_type}, but "
-            f"{some(_misfits(nearest, args))}. Describe the model in a file for --family, or pass --raw."
+            f"The arguments in {where} fit no family: {'; '.join(nearest)}. "
+            "Describe the model in a file for --family, or use `zero2hf convert --raw`."
         )
     return fitting[0]
 
@@ -112,13 +113,26 @@ def _window_matters(saved: Args, expected: Args) -> bool:
     return not isinstance(length, int) or any(w[1:] != [0] or w[0] < length - 1 for w in windows)
 
 
-def require_agreement(saved: Args, expected: Args, family: Family, where: Path, origin: Path) -> None:
+def _to_compare(saved: Args, expected: Args, family: Family) -> Args:
     skipped = {*_SEEN_IN_SHAPES, *family.unchecked_args}
     if not _window_matters(saved, expected):
         skipped.add("window_size")
-    if found := _differences(saved, {name: value for name, value in expected.items() if name not in skipped}):
+    return {name: value for name, value in expected.items() if name not in skipped}
+
+
+def unrecorded(saved: Args, expected: Args, family: Family) -> list[str]:
+    """Settings of the config for which neither an argument nor a tensor vouches."""
+    return [
+        f"{name} = {value!r}"
+        for name, value in _to_compare(saved, expected, family).items()
+        if name not in (*saved, *_SEEN_IN_NAMES) and (name not in NEUTRAL or value != NEUTRAL[name])
+    ]
+
+
+def require_agreement(saved: Args, expected: Args, family: Family, where: Path, origin: Path) -> None:
+    if found := _differences(saved, _to_compare(saved, expected, family)):
         other = f"the family {family.model_type}" if origin == where else origin
         raise ModelError(
             f"The arguments in {where} do not fit {other}: {some(found, 5)}. "
-            "Pass the --config or --family of the model that was trained, or --raw for the bare tensors."
+            "Pass the --config or --family of the model that was trained, or use `zero2hf convert --raw`."
         )

@@ -40,8 +40,7 @@ def _without_leftovers(
     from zero2hf.models.internals import ignored_on_load
 
     def is_leftover(name: str) -> bool:
-        derived = name.endswith((".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"))
-        return derived or ignored_on_load(blueprint.model, name) or is_named(name, options.extra)
+        return checks.is_derived(name) or ignored_on_load(blueprint.model, name) or is_named(name, options.extra)
 
     leftovers = {name for name in tensors if blueprint.conversions.target(name) is None and is_leftover(name)}
     if leftovers:
@@ -75,6 +74,7 @@ def to_megatron(
     dtype = options.dtype or main_dtype(tensors.values())
     blueprint = checks.blueprint_for(document, family, dtype, origin, options)
     args = configs.args_of(blueprint.model.config, family, origin)
+    checks.require_buildable(args, origin)
     if caveat := checks.caveat(args):
         notes.warn(caveat)
     saved = _without_leftovers(tensors, blueprint, options, notes)

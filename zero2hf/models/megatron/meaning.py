@@ -19,8 +19,8 @@ NEUTRAL: Args = {
     **dict.fromkeys(("rotary_seq_len_interpolation_factor", "no_rope_freq", "window_size", "window_attn_skip_freq")),
     **dict.fromkeys(("softmax_scale", "activation_func_clamp_value", "experimental_attention_variant")),
     **dict.fromkeys(("num_experts", "moe_shared_expert_intermediate_size", "moe_latent_size")),
-    **dict.fromkeys(("moe_router_num_groups", "moe_router_group_topk")),
-    "moe_apply_probs_on_input": False,
+    **dict.fromkeys(("moe_router_num_groups", "moe_router_group_topk", "moe_router_topk_limited_devices")),
+    **dict.fromkeys(("moe_apply_probs_on_input", "moe_router_force_load_balancing"), False),
     "moe_router_score_function": "softmax",
     "moe_router_topk_scaling_factor": 1.0,
     "rotary_percent": 1.0,
@@ -55,6 +55,8 @@ def _settle_experts(args: Args) -> None:
     if not args.get("moe_ffn_hidden_size") and "ffn_hidden_size" in args:
         args["moe_ffn_hidden_size"] = args["ffn_hidden_size"]
     args["moe_router_topk_scaling_factor"] = args.get("moe_router_topk_scaling_factor") or 1.0
+    if args.get("moe_router_load_balancing_type") in ("sinkhorn", ["sinkhorn"]):
+        args["moe_router_score_function"] = "sinkhorn"  # it weighs the experts in its own way, in inference too
     if args.get("moe_router_score_function") == "sigmoid":
         args["moe_router_pre_softmax"] = False
     if args.get("moe_router_group_topk") in (None, args.get("moe_router_num_groups")):

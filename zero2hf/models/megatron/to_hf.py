@@ -19,12 +19,12 @@ from zero2hf.models.config_edits import Document
 from zero2hf.models.megatron import checks, configs, fusions
 from zero2hf.models.megatron.family import Family, family_of_config, named_family
 from zero2hf.models.megatron.meaning import ZERO_CENTRED, meaning_of
-from zero2hf.models.megatron.vocabulary import true_size
+from zero2hf.models.megatron.vocabulary import least_size, true_size
 from zero2hf.models.side_files import collect_code, collect_side_files, has_tokenizer
 from zero2hf.models.sources import Sources
 from zero2hf.notes import Notes
 from zero2hf.options import Options
-from zero2hf.tensors import FLOAT32, Computed, LazyTensor, cast, narrow
+from zero2hf.tensors import FLOAT32, Computed, DType, LazyTensor, cast, narrow
 from zero2hf.text import some
 
 if TYPE_CHECKING:
@@ -64,10 +64,10 @@ class MegatronAssembler:
         blueprint = checks.blueprint_for(document, family, dtype, origin, options)
         args = configs.args_of(blueprint.model.config, family, origin)
         if saved.get(ZERO_CENTRED) and not args[ZERO_CENTRED]:
-            tensors, saved = self._with_plain_norms(tensors), saved | {ZERO_CENTRED: False}
+            tensors, saved = self._with_plain_norms(tensors, dtype), saved | {ZERO_CENTRED: False}
         configs.require_agreement(saved, args, family, where, origin)
         checks.require_known_experts(tensors, args["num_experts"], where)
-        self._warn_of_doubts(saved, args)
+        self._warn_of_doubts(saved, args, family)
 
         values, origins = self._translate(tensors, family, args, document["vocab_size"])
         checks.loaded_whole(values, blueprint, where)
@@ -90,6 +90,10 @@ class MegatronAssembler:
         if origin:
             document = read_json(origin)
             return family_of_config(document, origin, named), document, origin
+        if "num_layers" not in saved:
+            raise ModelError(
+                f"{self._where} has no training arguments. Pass --config with the model's folder or Hub id."
+            )
         family = named_family(named) if named else configs.family_of_args(saved, self._where)
         return family, configs.document_of(saved, family, self._where), self._where
 
@@ -112,12 +116,14 @@ class MegatronAssembler:
             raise ModelError(f"{self._where} lacks {names.EMBEDDING}. Use another step, or --raw for what is there.")
         rows, configured = tensors[names.EMBEDDING].shape[0], document.get("vocab_size")
         size = true_size(saved, rows, self._options.vocab_size, configured, self._where)
-        if size < rows:
+        if size < (least := least_size(saved, rows)):
+            self._notes.warn(f"--vocab-size {size} cuts off trained rows: by its arguments there were {least} or more.")
+        elif size < rows:
             self._notes.remark(f"The vocabulary has {size} tokens; {rows - size} rows of padding are left out.")
         return size
 
-    def _with_plain_norms(self, tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
-        if self._options.dtype != FLOAT32:
+    def _with_plain_norms(self, tensors: dict[str, LazyTensor], dtype: DType) -> dict[str, LazyTensor]:
+        if dtype != FLOAT32:
             raise ModelError(
                 f"{self._where} has zero-centred norms ({ZERO_CENTRED}), which are stored less 1. "
                 "Adding that 1 would round them in 16 bits: pass --dtype fp32."
@@ -129,11 +135,21 @@ class MegatronAssembler:
             if name.endswith("norm.weight")
         }
 
-    def _warn_of_doubts(self, saved: Args, args: Args) -> None:
+    def _warn_of_doubts(self, saved: Args, args: Args, family: Family) -> None:
         if "num_layers" not in saved:
             self._notes.warn(
                 f"{self._where} has no training arguments, so only shapes were checked against the config: "
                 "not the heads, the RoPE base or the norms."
+            )
+        elif unrecorded := configs.unrecorded(saved, args, family):
+            self._notes.warn(
+                f"The config implies {some(unrecorded)}, which the arguments in {self._where} do not record. "
+                "Check that training used the same."
+            )
+        if factor := saved.get("moe_expert_capacity_factor"):
+            self._notes.warn(
+                f"With a moe_expert_capacity_factor of {factor}, Megatron drops the tokens that overflow an expert. "
+                "transformers drops none, so its logits differ."
             )
         if saved.get("spec"):
             self._notes.warn(f"It was trained with --spec {saved['spec']}, whose code may differ from the family's.")

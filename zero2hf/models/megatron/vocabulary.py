@@ -24,9 +24,13 @@ def recorded_size(args: Args, rows: int) -> int | None:
     return None if args.get("tokenizer_type") == "NullTokenizer" and size < rows else size
 
 
+def least_size(args: Args, rows: int) -> int:
+    padding = _most_padding(args)
+    return recorded_size(args, rows) or (0 if padding is None else rows - padding)
+
+
 def true_size(args: Args, rows: int, given: int | None, configured: int | None, where: Path) -> int:
-    recorded = recorded_size(args, rows)
-    size = given or configured or recorded
+    size = given or configured or recorded_size(args, rows)
     if size is None:
         raise ModelError(
             f"The embedding in {where} has {rows} rows, and its arguments do not say how many are padding. "
@@ -37,9 +41,7 @@ def true_size(args: Args, rows: int, given: int | None, configured: int | None, 
             f"The embedding in {where} has {rows} rows, too few for a vocabulary of {size}. "
             "Check --config, or pass --vocab-size with the tokenizer's size."
         )
-    padding = _most_padding(args)
-    least = recorded or (0 if padding is None else rows - padding)
-    if size < least and not given:
+    if size < (least := least_size(args, rows)) and not given:
         raise ModelError(
             f"The config's vocab_size is {size}, but by its arguments {where} was trained with at least {least} "
             "tokens, so rows would be lost. Pass --vocab-size with the tokenizer's size."
