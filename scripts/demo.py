@@ -39,7 +39,7 @@ def run_model(case: Path) -> float:
     tokens = model.generate(input_ids=prompt, attention_mask=prompt.new_ones(prompt.shape), max_new_tokens=8)
     print(f"\nLoaded a {type(model).__name__} on a {type(base).__name__}.")
     print(f"It continues the tokens {prompt[0].tolist()} with {tokens[0, 4:].tolist()}.")
-    return float((model(input_ids=recorded["input_ids"]).logits - recorded["logits"]).abs().max())
+    return float((model(input_ids=recorded["input_ids"]).logits.detach() - recorded["logits"]).abs().max())
 
 
 def main() -> int:
