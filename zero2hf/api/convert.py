@@ -12,9 +12,10 @@ from zero2hf.api.opening import PathLike, read_checkpoint
 from zero2hf.api.together import alone_or_together
 from zero2hf.checkpoints.hf_folder import EXTRA_FILE
 from zero2hf.checkpoints.locate import locate
+from zero2hf.containers.files import absolute
 from zero2hf.engine.writer import WriteFiles
 from zero2hf.exports.exporting import Exporter
-from zero2hf.exports.folders import absolute, destinations, lay_out, require_plain_in_own_folders
+from zero2hf.exports.folders import destinations, lay_out, require_plain_in_own_folders
 from zero2hf.exports.head_start import likely_files
 from zero2hf.exports.loading_line import loading_line
 from zero2hf.notes import Notes

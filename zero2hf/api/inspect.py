@@ -23,9 +23,8 @@ from zero2hf.checkpoints.locate import is_finished, is_run, locate_also, steps_o
 from zero2hf.checkpoints.megatron.folders import TRACKER
 from zero2hf.checkpoints.megatron.reader import read_megatron
 from zero2hf.checkpoints.trainers import MEGATRON, Location
-from zero2hf.containers.files import read_json
+from zero2hf.containers.files import absolute, read_json
 from zero2hf.errors import CheckpointError, ModelError
-from zero2hf.exports.folders import absolute
 from zero2hf.exports.manifest import Manifest
 from zero2hf.exports.replacing import is_hollow
 from zero2hf.models.adapter_configs import find_adapter_configs

@@ -26,7 +26,8 @@ def with_megatron(report: Inspection, checkpoint: MegatronCheckpoint, options: O
     args = meaning_of(state.args, checkpoint.location.tag)
     families, needs = fitting_families(args) if "num_layers" in args else [], []
     if config := Sources(checkpoint.location, options, None, None, Notes(silent=True)).find_config():
-        families = [family for family in BUILT_IN.values() if family.model_type == read_json(config)["model_type"]]
+        model_type = read_json(config)["model_type"]
+        families = [family for family in BUILT_IN.values() if family.model_type == model_type]
     elif "num_layers" not in args or names.EMBEDDING not in tensors:
         needs = ["--config", "MODEL_FOLDER_OR_ID"]
     elif recorded_size(args, tensors[names.EMBEDDING].shape[0]) is None:

@@ -14,8 +14,8 @@ from zero2hf.checkpoints.locate import NoCheckpoint, locate, locate_also
 from zero2hf.checkpoints.megatron import copies as megatron_copies
 from zero2hf.checkpoints.megatron.reader import read_megatron
 from zero2hf.checkpoints.trainers import MEGATRON, Location
+from zero2hf.containers.files import absolute
 from zero2hf.errors import UsageError
-from zero2hf.exports.folders import absolute
 from zero2hf.models.assemble import Assembler
 from zero2hf.models.hints import read_hints
 from zero2hf.models.megatron.to_hf import MegatronAssembler

@@ -17,7 +17,7 @@ from zero2hf.checkpoints.megatron.folders import RELEASE, Layout
 from zero2hf.checkpoints.megatron.reader import MegatronCheckpoint
 from zero2hf.checkpoints.megatron.state import State
 from zero2hf.checkpoints.trainers import MEGATRON, Location
-from zero2hf.containers.files import read_json
+from zero2hf.containers.files import absolute, read_json
 from zero2hf.containers.layout import FileLayout
 from zero2hf.engine.blocks import storages_of
 from zero2hf.engine.pool import load_torch
@@ -27,7 +27,6 @@ from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import FiniteCheck
 from zero2hf.engine.writer import WriteFiles
 from zero2hf.errors import ModelError, UsageError
-from zero2hf.exports.folders import absolute
 from zero2hf.exports.megatron.distributed import distributed_files
 from zero2hf.exports.megatron.flags import flags_of
 from zero2hf.exports.megatron.per_rank import per_rank_files

@@ -16,7 +16,7 @@ from zero2hf.checkpoints.deepspeed.save import Save
 from zero2hf.checkpoints.locate import locate
 from zero2hf.checkpoints.resumable import why_needed
 from zero2hf.checkpoints.trainers import MEGATRON, Location
-from zero2hf.containers.files import is_plain_name, list_folder, read_line, whole_file
+from zero2hf.containers.files import absolute, is_plain_name, list_folder, read_line, whole_file
 from zero2hf.containers.layout import FileLayout
 from zero2hf.containers.torch_file import TorchFile, read_torch_file
 from zero2hf.engine import publishing
@@ -28,7 +28,6 @@ from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import FiniteCheck
 from zero2hf.engine.writer import sync_folder, write_files, writing
 from zero2hf.errors import CheckpointError, OutputError, UsageError
-from zero2hf.exports.folders import absolute
 from zero2hf.exports.replacing import all_or_none
 from zero2hf.exports.stripped import copy_layouts, stripped_layout, swapped_moments
 from zero2hf.notes import Notes
@@ -205,7 +204,7 @@ def strip(
         sources = {os.path.realpath(folder) for save in saves.values() for folder in save.listing.folders}
         if sources & {os.path.realpath(output / tag) for tag in (*tags, Path())}:
             raise UsageError(f"{output} is the checkpoint itself. Use --in-place, or choose another folder.")
-        had_work = _copy(copy_layouts(location, saves, output), tags, output, settings)
+        had_work = _copy(copy_layouts(location, saves, layouts, output), tags, output, settings)
     return Stripping(
         status="already stripped" if not had_work else "dry run" if settings.dry_run else "stripped",
         checkpoint=location.tag,

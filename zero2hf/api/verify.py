@@ -14,11 +14,11 @@ from zero2hf.checkpoints.export import Export, read_export
 from zero2hf.checkpoints.locate import tags_in
 from zero2hf.checkpoints.megatron.folders import RELEASE
 from zero2hf.checkpoints.trainers import MEGATRON, Location
+from zero2hf.containers.files import absolute
 from zero2hf.engine.compare import compare
 from zero2hf.engine.progress import progress
 from zero2hf.engine.reader import Reader
 from zero2hf.exports import manifest
-from zero2hf.exports.folders import absolute
 from zero2hf.models.hints import Hints, read_hints
 from zero2hf.notes import Notes
 from zero2hf.options import Options

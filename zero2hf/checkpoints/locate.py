@@ -11,7 +11,7 @@ from zero2hf.checkpoints.deepspeed.rank_files import rank_file_kind
 from zero2hf.checkpoints.megatron import folders as megatron
 from zero2hf.checkpoints.ordering import names_give_order, numbers_in_name, oldest_first, stored_step
 from zero2hf.checkpoints.trainers import ACCELERATE, MEGATRON, Location
-from zero2hf.containers.files import is_plain_name, list_folder, read_line, unreadable
+from zero2hf.containers.files import absolute, is_plain_name, list_folder, read_line, unreadable
 from zero2hf.containers.mounts import peer_of
 from zero2hf.errors import BusyError, CheckpointError, UsageError
 from zero2hf.notes import Notes
@@ -159,7 +159,7 @@ def locate(path: str | os.PathLike[str], tag: str | None, notes: Notes, whole_st
     """With `whole_step`, the caller deals with all models of a step that holds several."""
     if tag is not None and not is_plain_name(tag):
         raise UsageError(f"The tag '{tag}' is not the name of a folder. Pass its path as the checkpoint instead.")
-    folder = _folder_of(Path(os.path.abspath(os.path.expanduser(path))))
+    folder = _folder_of(absolute(path))
     megatron.refuse_modelscope(folder)
     if is_tag_folder(folder) and tag in (None, folder.name):
         # Through a link, the trainer's other files lie around the real folder.
@@ -190,7 +190,7 @@ def locate_also(path: str | os.PathLike[str], main: Location) -> Path:
     """The folder under `path` that holds more ranks of `main`."""
     if peer_of(path):
         return Path(path)
-    folder = _folder_of(Path(os.path.abspath(os.path.expanduser(path))))
+    folder = _folder_of(absolute(path))
     if is_tag_folder(folder):
         return folder
     tagged = [step for step in steps_of_run(folder) if step.tag.name == main.tag.name]

@@ -11,7 +11,7 @@ from typing import Any
 
 from zero2hf.cli import sweep
 from zero2hf.cli.arguments import flag, option
-from zero2hf.exports.folders import absolute
+from zero2hf.containers.files import absolute
 from zero2hf.hooks.orders import Orders
 from zero2hf.hooks.slurm import job_script, submit
 from zero2hf.hooks.sweeping import check_last

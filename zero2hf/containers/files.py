@@ -129,6 +129,10 @@ def exists(path: Path) -> bool:
     return os.path.exists(path)
 
 
+def absolute(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
 def is_plain_name(name: str) -> bool:
     """Whether joining `name` to a folder stays inside it."""
     return name not in ("", ".", "..") and not any(character in name for character in "/\\\0")

@@ -26,6 +26,11 @@ def storages_of(tensors: Iterable[LazyTensor]) -> list[Storage]:
     return list(dict.fromkeys(storage for group in groups for storage in group))
 
 
+def known_crc(tensor: LazyTensor) -> int | None:
+    """A storage that is copied whole keeps its CRC, which the reader checks."""
+    return tensor.storage.crc if isinstance(tensor, Stored) and tensor.nbytes == tensor.storage.nbytes else None
+
+
 def _source_position(tensor: LazyTensor) -> tuple[str, int]:
     read = next(tensor.reads(0, 1), None)
     return (str(read.storages[0].file.path), read.storages[0].offset + read.offset) if read else ("", 0)

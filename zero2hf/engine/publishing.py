@@ -23,6 +23,12 @@ def nearest_existing(path: Path) -> Path:
     return next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
 
 
+def require_folder(path: Path) -> None:
+    """It need not exist yet."""
+    if not os.path.isdir(existing := nearest_existing(path)):
+        raise OutputError(f"{existing} is not a folder. Choose another output folder.")
+
+
 def require_space(needs: Mapping[Path, int]) -> None:
     """`needs` gives the bytes to be written under each folder, which need not exist yet."""
     totals: dict[int, int] = {}

@@ -8,14 +8,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from zero2hf.containers.layout import FileLayout, Placement
-from zero2hf.engine.blocks import Block, for_each_block
+from zero2hf.engine.blocks import Block, for_each_block, known_crc
 from zero2hf.engine.checksums import RunningCrc
 from zero2hf.engine.pool import run_all
 from zero2hf.engine.progress import Advance
 from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import FiniteCheck, block_bytes
 from zero2hf.errors import OutputError
-from zero2hf.tensors import LazyTensor, Stored
 
 STAGING_NAME = ".zero2hf-partial"
 _WORTH_FLUSHING = 2**18
@@ -66,11 +65,6 @@ def _make_folders(folder: Path) -> None:
             os.mkdir(folder)
 
 
-def _known_crc(tensor: LazyTensor) -> int | None:
-    """A storage that is copied whole keeps its CRC, which the reader checks."""
-    return tensor.storage.crc if isinstance(tensor, Stored) and tensor.nbytes == tensor.storage.nbytes else None
-
-
 class FileWriter:
     """With `checksum`, it also works out the CRC-32 of each whole file."""
 
@@ -89,7 +83,7 @@ class FileWriter:
         self._of_members = {
             (path, offset): RunningCrc()
             for path, (_, tensor, offset) in self.placed
-            if files[path].closing and _known_crc(tensor) is None
+            if files[path].closing and known_crc(tensor) is None
         }
 
     def create(self) -> None:
@@ -121,7 +115,7 @@ class FileWriter:
         self._finite.examine(name, tensor, block.start, data, self._reader)
 
     def _member_crc(self, path: Path, placement: Placement) -> int:
-        known = _known_crc(placement.tensor)
+        known = known_crc(placement.tensor)
         return self._of_members[path, placement.offset].value(placement.tensor.nbytes) if known is None else known
 
     def finish(self) -> dict[Path, int]:

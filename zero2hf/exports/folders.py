@@ -8,10 +8,11 @@ from pathlib import Path
 
 from zero2hf.checkpoints.hf_folder import EXTRA_FILE
 from zero2hf.checkpoints.trainers import Location
+from zero2hf.containers.files import absolute
 from zero2hf.containers.layout import FileLayout
 from zero2hf.containers.safetensors_file import safetensors_layout
-from zero2hf.engine.publishing import nearest_existing
-from zero2hf.errors import OutputError, UsageError
+from zero2hf.engine.publishing import nearest_existing, require_folder
+from zero2hf.errors import UsageError
 from zero2hf.exports.weight_files import LAYOUTS, model_files
 from zero2hf.models.adapter_configs import CONFIG_NAME, DEFAULT
 from zero2hf.models.assembly import Assembly
@@ -42,10 +43,6 @@ class Folder:
 class Destinations:
     model: Path | None
     adapter: Path | None
-
-
-def absolute(path: str | os.PathLike[str]) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(path)))
 
 
 def _own_folders(location: Location) -> list[Path]:
@@ -86,8 +83,7 @@ def destinations(assembly: Assembly, location: Location, output: Path | None, op
     if model and adapter and _is_among(adapter, [model]):
         raise UsageError(f"{model} cannot hold both the model and the adapter. Give --adapter-dir another folder.")
     for folder in filter(None, (model, adapter)):
-        if not os.path.isdir(nearest_existing(folder)):
-            raise OutputError(f"{nearest_existing(folder)} is not a folder. Choose another output folder.")
+        require_folder(folder)
     return Destinations(model, adapter)
 
 

@@ -72,7 +72,9 @@ def _other_files(location: Location, output: Path) -> dict[Path, Path]:
     return {path.relative_to(root): path for path in paths}
 
 
-def copy_layouts(location: Location, saves: dict[Location, Save], output: Path) -> dict[Path, FileLayout]:
+def copy_layouts(
+    location: Location, saves: dict[Location, Save], stripped: dict[TorchFile, FileLayout], output: Path
+) -> dict[Path, FileLayout]:
     """The files of the stripped copy, relative to `output`, in an order in which no loader meets half of it."""
     root = location.step_folder if location.trainer.levels_up else location.tag.parent
     ranks: dict[Path, FileLayout] = {}
@@ -81,9 +83,8 @@ def copy_layouts(location: Location, saves: dict[Location, Save], output: Path) 
         tag = each.tag.relative_to(root)
         for folder in save.listing.folders[1:]:
             others |= {tag / path.relative_to(folder): path for path in files_below(folder)}
-        for slot, file in sorted(save.files.items(), key=lambda item: item[0].kind is not Kind.OPTIMIZER):
-            stripped = stripped_layout(file) if slot.kind is Kind.OPTIMIZER else None
-            ranks[tag / file.path.name] = stripped or _copy_layout(file)
+        for _, file in sorted(save.files.items(), key=lambda item: item[0].kind is not Kind.OPTIMIZER):
+            ranks[tag / file.path.name] = stripped.get(file) or _copy_layout(file)
     dropped = {path for save in saves.values() for path in swapped_moments(save)}
     copied = {}
     for name, path in others.items():

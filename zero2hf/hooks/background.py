@@ -16,8 +16,8 @@ from typing import Any
 
 from zero2hf.api.opening import PathLike
 from zero2hf.checkpoints.locate import locate
+from zero2hf.containers.files import absolute
 from zero2hf.errors import Error
-from zero2hf.exports.folders import absolute
 from zero2hf.hooks.environment import without_rank
 from zero2hf.hooks.orders import Orders
 from zero2hf.hooks.results import Sweep, SweptStep, in_words, summed_up

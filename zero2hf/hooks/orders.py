@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from zero2hf.api.opening import PathLike
+from zero2hf.containers.files import absolute
 from zero2hf.errors import UsageError
-from zero2hf.exports.folders import absolute
 from zero2hf.options import Options
 
 FOR_ONE_CHECKPOINT = ("tag", "also", "adapter_dir", "distributed")  # options of `convert` that a run has no use for

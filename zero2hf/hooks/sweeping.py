@@ -14,8 +14,8 @@ from typing import Any
 
 from zero2hf.api.opening import PathLike
 from zero2hf.checkpoints.locate import is_finished
+from zero2hf.containers.files import absolute
 from zero2hf.errors import BusyError, CheckpointError, UsageError
-from zero2hf.exports.folders import absolute
 from zero2hf.hooks.live_steps import Glance, Step, list_steps
 from zero2hf.hooks.one_step import handle, may_strip
 from zero2hf.hooks.orders import Orders

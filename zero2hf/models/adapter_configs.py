@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from zero2hf.checkpoints.trainers import Location
-from zero2hf.containers.files import is_plain_name, list_folder, read_json
+from zero2hf.containers.files import absolute, is_plain_name, list_folder, read_json
 from zero2hf.errors import ModelError
 
 CONFIG_NAME = "adapter_config.json"
@@ -61,7 +61,7 @@ def _is_step_or_export(subfolder: Path, folder: Path) -> bool:
 
 def find_adapter_configs(location: Location, given: str | None) -> dict[str, AdapterConfig]:
     if given is not None:
-        path = Path(os.path.abspath(os.path.expanduser(given)))
+        path = absolute(given)
         found = _in_folder(path if os.path.isdir(path) else path.parent, in_checkpoint=False)
         if not os.path.isdir(path):
             found[DEFAULT] = AdapterConfig(read_json(path), path, in_checkpoint=False)

@@ -48,7 +48,8 @@ class Blueprint:
         self.shapes: dict[str, Shape] = {name: tuple(tensor.shape) for name, tensor in self._meta.items()}
         self.buffers = {name for name, _ in self.model.named_buffers(remove_duplicate=False)}
         self.modules = {name for name, _ in self.model.named_modules(remove_duplicate=False)}
-        self.required = [name for name in self.shapes if name not in internals.never_saved(self.model)]
+        never_saved = internals.never_saved(self.model)
+        self.required = [name for name in self.shapes if name not in never_saved]
         by_identity: dict[int, list[str]] = {}
         for name, tensor in self._meta.items():
             by_identity.setdefault(id(tensor), []).append(name)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from zero2hf.checkpoints.hf_folder import MODEL_ENTRIES, find_entry
+from zero2hf.containers.files import absolute
 from zero2hf.errors import ModelError
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -18,7 +19,7 @@ _WEIGHTS = (
 
 
 def local_folder(name: str) -> Path | None:
-    path = Path(os.path.abspath(os.path.expanduser(name)))
+    path = absolute(name)
     if os.path.isfile(path):
         return path.parent
     return path if os.path.isdir(path) else None

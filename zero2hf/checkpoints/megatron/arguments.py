@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from zero2hf.containers.records import Global, Instance, as_attributes, is_mapping, scalar
+from zero2hf.checkpoints.megatron.folders import Layout
+from zero2hf.containers.records import Global, Instance, as_attributes, as_int, is_mapping, scalar
 from zero2hf.containers.records import as_mapping as entries_of
 
 Args = dict[str, Any]
@@ -31,6 +32,10 @@ def read_arguments(value: Any) -> Args:
     if args.get("use_rotary_position_embeddings"):
         args["position_embedding_type"] = "rope"
     return args
+
+
+def layout_of(args: Args) -> Layout:
+    return Layout(*(as_int(args.get(f"{n}_model_parallel_size") or 1) for n in ("tensor", "pipeline", "expert")))
 
 
 def as_namespace(args: Args) -> Instance:

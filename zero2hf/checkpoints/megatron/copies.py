@@ -6,15 +6,10 @@ from collections.abc import Sequence
 
 from zero2hf.checkpoints.megatron.state import Copy
 from zero2hf.containers.files import RESTORE
-from zero2hf.engine.blocks import storages_of
+from zero2hf.engine.blocks import known_crc, storages_of
 from zero2hf.engine.compare import compare
 from zero2hf.engine.reader import Reader
 from zero2hf.errors import CheckpointError
-from zero2hf.tensors import LazyTensor, Stored
-
-
-def _crc(tensor: LazyTensor) -> int | None:
-    return tensor.storage.crc if isinstance(tensor, Stored) and tensor.nbytes == tensor.storage.nbytes else None
 
 
 def _disagreement(copy: Copy) -> CheckpointError:
@@ -29,7 +24,9 @@ def check_copies(copies: Sequence[Copy], threads: int) -> None:
     for copy in copies:
         if (copy.used.shape, copy.used.dtype) != (copy.other.shape, copy.other.dtype):
             raise _disagreement(copy)
-    if unproven := [copy for copy in copies if _crc(copy.used) is None or _crc(copy.used) != _crc(copy.other)]:
+    if unproven := [
+        copy for copy in copies if known_crc(copy.used) is None or known_crc(copy.used) != known_crc(copy.other)
+    ]:
         with Reader(threads, checksums=False) as reader:
             gaps = compare([(copy.used, copy.other) for copy in unproven], reader, lambda _: None)
         for copy, gap in zip(unproven, gaps, strict=True):

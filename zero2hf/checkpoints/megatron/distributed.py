@@ -9,15 +9,15 @@ from functools import partial
 from pathlib import Path
 
 from zero2hf.checkpoints.megatron import names
-from zero2hf.checkpoints.megatron.arguments import read_arguments
-from zero2hf.checkpoints.megatron.folders import BACKENDS, COMMON, Layout
+from zero2hf.checkpoints.megatron.arguments import layout_of, read_arguments
+from zero2hf.checkpoints.megatron.folders import BACKENDS, COMMON
 from zero2hf.checkpoints.megatron.state import State, refuse_other_models
 from zero2hf.checkpoints.megatron.tiling import tiled
 from zero2hf.containers import dist_metadata
 from zero2hf.containers.dist_metadata import Chunk, Contents, Item
 from zero2hf.containers.distcp_file import read_items
 from zero2hf.containers.files import RESTORE, blaming, damaged, read_json, whole_file
-from zero2hf.containers.records import as_int, as_list, as_mapping
+from zero2hf.containers.records import as_list, as_mapping
 from zero2hf.containers.torch_file import PickleCache, TorchFile, persistent_ids, read_torch_file
 from zero2hf.engine.pool import map_in_order
 from zero2hf.errors import CheckpointError
@@ -122,7 +122,7 @@ def read_distributed(folder: Path, threads: int) -> State:
                 "Save it with --ckpt-format torch."
             )
         iteration = common.get("iteration")
-        layout = Layout(*(as_int(args.get(f"{n}_model_parallel_size") or 1) for n in ("tensor", "pipeline", "expert")))
+        layout = layout_of(args)
     ranks = len({item.file.rpartition("_")[0] for _, item in contents.items})
     step = iteration if isinstance(iteration, int) else None
     state = State("torch_dist", args, step, layout, ranks, [table, common_file])

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from zero2hf import limits
-from zero2hf.checkpoints.megatron.arguments import Args, read_arguments
+from zero2hf.checkpoints.megatron.arguments import Args, layout_of, read_arguments
 from zero2hf.checkpoints.megatron.folders import RANK_FILE, Layout, rank_folders
 from zero2hf.checkpoints.megatron.state import refuse_other_models
 from zero2hf.containers.files import RESTORE, LimitExceeded, blaming
@@ -67,7 +67,7 @@ def _sizes(first: TorchFile) -> tuple[Args, Layout, int]:
                 f"{first.path} has no training arguments, which alone tell how its tensors are cut. "
                 "Load it in Megatron and save it again."
             )
-        layout = Layout(*(as_int(args.get(f"{n}_model_parallel_size") or 1) for n in ("tensor", "pipeline", "expert")))
+        layout = layout_of(args)
         if math.prod(layout) > limits.RANKS:
             raise LimitExceeded("its number of ranks", limits.RANKS)
         expert_tp = as_int((args.get("num_experts") and args.get("expert_tensor_parallel_size")) or layout.tp)

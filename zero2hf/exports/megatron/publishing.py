@@ -10,7 +10,7 @@ from zero2hf.checkpoints import hf_folder
 from zero2hf.checkpoints.megatron.folders import RELEASE, TRACKER
 from zero2hf.containers.files import list_folder, read_line
 from zero2hf.containers.layout import FileLayout
-from zero2hf.engine.publishing import nearest_existing
+from zero2hf.engine.publishing import require_folder
 from zero2hf.engine.readback import holds
 from zero2hf.engine.writer import sync_folder, write_small_files
 from zero2hf.errors import OutputError
@@ -29,8 +29,7 @@ def is_in_place(files: Mapping[str, FileLayout], output: Path, threads: int) -> 
 
 
 def require_replaceable(output: Path, inputs: Iterable[Path], force: bool) -> None:
-    if not os.path.isdir(nearest_existing(output)):
-        raise OutputError(f"{nearest_existing(output)} is not a folder. Choose another output folder.")
+    require_folder(output)
     going = Path(os.path.realpath(output), RELEASE)
     for path in inputs:
         if going in (*Path(os.path.realpath(path)).parents, *Path(os.path.realpath(path.parent), path.name).parents):
