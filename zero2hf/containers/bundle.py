@@ -1,0 +1,56 @@
+"""Many small storages of one file, addressed as one.
+
+A frozen model on a thousand ranks is a million storages of a few bytes. Bundled, they are read, merged
+and checksummed as the flat masters are.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from zero2hf.tensors import SourceFile, Storage
+
+ReadInto = Callable[[SourceFile, int, memoryview], None]
+_HEADER_BYTES = 512  # more than a zip puts between two members
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Bundle(Storage):
+    """Its content is that of its members end to end, and its `crc` is combined from theirs.
+
+    The members ascend in the file, with headers between them: `offset` is only where the first one lies.
+    """
+
+    edges: Sequence[int] = ()  # where each member starts in the bundle, and where the last one ends
+    offsets: Sequence[int] = ()  # and where it starts in the file
+    crcs: Sequence[int] = ()
+
+    def members(self, offset: int, nbytes: int) -> range:
+        """The numbers of those that a range touches."""
+        return range(bisect_right(self.edges, offset) - 1, bisect_left(self.edges, offset + nbytes))
+
+    def gather(self, file: SourceFile, offset: int, out: memoryview, read_into: ReadInto) -> None:
+        members, edges = self.members(offset, len(out)), self.edges
+        starts = [self.offsets[member] for member in members]
+        stops = [start + edges[member + 1] - edges[member] for start, member in zip(starts, members, strict=True)]
+        starts[0] += offset - edges[members.start]
+        stops[-1] -= edges[members.stop] - offset - len(out)
+        first, extent = starts[0], stops[-1] - starts[0]
+        if len(members) > 1 and extent <= len(out) + _HEADER_BYTES * len(members):
+            window = memoryview(bytearray(extent))
+            read_into(file, first, window)
+            out[:] = b"".join([window[start - first : stop - first] for start, stop in zip(starts, stops, strict=True)])
+            return
+        for start, stop in zip(starts, stops, strict=True):
+            read_into(file, start, out[: stop - start])
+            out = out[stop - start :]
+
+
+def read_storage(file: SourceFile, storage: Storage, offset: int, out: memoryview, read_into: ReadInto) -> None:
+    """Fill `out` from `offset` in any storage. `file` is its file, as this process sees it."""
+    if isinstance(storage, Bundle):
+        storage.gather(file, offset, out, read_into)
+    else:
+        read_into(file, storage.offset + offset, out)
