@@ -1,0 +1,1 @@
+"""Per-rank files for vLLM, against those that vLLM wrote."""

@@ -1,0 +1,20 @@
+import tarfile
+
+import pytest
+
+from tests.support import Case
+from tests.vllm.support import ARCHIVE
+
+
+@pytest.fixture(scope="session")
+def vllm_corpus(tmp_path_factory):
+    root = tmp_path_factory.mktemp("vllm_corpus")
+    with tarfile.open(ARCHIVE) as tar:
+        tar.extractall(root, filter="data")
+    return root
+
+
+@pytest.fixture
+def saved(vllm_corpus, tmp_path):
+    """A private copy of what vLLM saved, with the model that it had loaded."""
+    return lambda name: Case.copy_of(vllm_corpus / name, tmp_path / name)

@@ -1,0 +1,1 @@
+"""A Hugging Face model as the ranks of vLLM hold it."""
