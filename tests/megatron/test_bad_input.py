@@ -118,7 +118,7 @@ def test_unknown_tensor(case, refused, out):
     for path in (source.file("*.pt"), *sliced.checkpoint.rglob("*_001/*.pt")):
         with editing(path) as state:
             state["model"]["value_head.weight"] = torch.ones(2, 48)
-    refused(sliced, "No table says how value_head.weight is cut", extra="value_head.*")
+    refused(sliced, "No rule says how value_head.weight is cut", extra="value_head.*")
     refused(source, "value_head.weight, which the family qwen2 does not know")
     zero2hf.convert(source.checkpoint, out, extra="value_head.*")
     assert_same(load_file(out / "extra_tensors.safetensors"), {"value_head.weight": torch.ones(2, 48)})

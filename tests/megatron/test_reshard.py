@@ -184,8 +184,8 @@ def test_the_tracker_is_absent_until_all_else_is_in_place(case, out, monkeypatch
         ({"tp": 0}, "--tp cannot be 0"),
         ({"padded_vocab_size": 200}, "at least the model's 256"),
         ({"padded_vocab_size": 257, "tp": 2}, "multiple of --tp 2"),
-        ({"format": "vllm"}, "vllm is not supported"),
-        ({"format": "modelscope"}, "modelscope is not supported"),
+        ({"format": "zarr"}, "--format cannot be 'zarr'"),
+        ({"format": "modelscope"}, "GPT-2 with a tied output"),
         ({"family": "llama"}, "--family is for 'llama'"),
     ],
 )

@@ -22,7 +22,7 @@ from zero2hf.checkpoints.export import Export
 from zero2hf.checkpoints.locate import is_finished, is_run, locate_also, steps_of_run, tags_in
 from zero2hf.checkpoints.megatron.folders import TRACKER
 from zero2hf.checkpoints.megatron.reader import read_megatron
-from zero2hf.checkpoints.trainers import MEGATRON, Location
+from zero2hf.checkpoints.trainers import Location
 from zero2hf.containers.files import absolute, read_json
 from zero2hf.errors import CheckpointError, ModelError
 from zero2hf.exports.manifest import Manifest
@@ -183,7 +183,7 @@ def _inspect_checkpoint(location: Location, options: Options) -> Inspection:
         hollow=_hollow_files(location),
         next_command=_command("verify", location.tag),
     )
-    if location.trainer is MEGATRON:
+    if location.trainer.megatron:
         return _inspect_megatron(report, location, options)
     faults: list[CheckpointError | ModelError] = []
     try:

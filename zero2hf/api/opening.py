@@ -13,7 +13,7 @@ from zero2hf.checkpoints.export import Export, read_export
 from zero2hf.checkpoints.locate import NoCheckpoint, locate, locate_also
 from zero2hf.checkpoints.megatron import copies as megatron_copies
 from zero2hf.checkpoints.megatron.reader import read_megatron
-from zero2hf.checkpoints.trainers import MEGATRON, Location
+from zero2hf.checkpoints.trainers import Location
 from zero2hf.containers.files import absolute
 from zero2hf.errors import UsageError
 from zero2hf.models.assemble import Assembler
@@ -54,7 +54,7 @@ def _read_megatron(location: Location, options: Options, notes: Notes) -> tuple[
 def read_checkpoint(
     location: Location, options: Options, notes: Notes
 ) -> tuple[Checkpoint, Assembler | MegatronAssembler]:
-    if location.trainer is MEGATRON:
+    if location.trainer.megatron:
         return _read_megatron(location, options, notes)
     if options.family or options.vocab_size:
         raise UsageError(f"--family and --vocab-size are for Megatron, and {location.tag} is not. Leave them out.")

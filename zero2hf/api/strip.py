@@ -15,7 +15,7 @@ from zero2hf.checkpoints.deepspeed.rank_files import Kind, rank_file_kind
 from zero2hf.checkpoints.deepspeed.save import Save
 from zero2hf.checkpoints.locate import locate
 from zero2hf.checkpoints.resumable import why_needed
-from zero2hf.checkpoints.trainers import MEGATRON, Location
+from zero2hf.checkpoints.trainers import Location
 from zero2hf.containers.files import absolute, is_plain_name, list_folder, read_line, whole_file
 from zero2hf.containers.layout import FileLayout
 from zero2hf.containers.torch_file import TorchFile, read_torch_file
@@ -184,8 +184,10 @@ def strip(
         raise UsageError("Give strip either an OUTPUT_DIR or --in-place.")
     notes = Notes(settings.quiet)
     location = locate(checkpoint_dir, settings.tag, notes, whole_step=True)
-    if location.trainer is MEGATRON:
-        raise UsageError(f"{location.tag} is a Megatron checkpoint, and strip is for DeepSpeed. Use reshard.")
+    if location.trainer.megatron:
+        raise UsageError(
+            f"{location.tag} is a {location.trainer.name} checkpoint, and strip is for DeepSpeed. Use reshard."
+        )
     names = () if in_place and settings.tag else location.siblings
     models = [location, *(Location(location.tag.with_name(name), location.trainer) for name in names)]
     saves = {model: _open(model, settings, notes) for model in models}

@@ -11,7 +11,6 @@ from typing import TypeVar
 from zero2hf.api.opening import PathLike
 from zero2hf.checkpoints.deepspeed.rank_files import Kind, RankFiles, Slot
 from zero2hf.checkpoints.locate import locate, locate_also
-from zero2hf.checkpoints.trainers import MEGATRON
 from zero2hf.engine.writer import WriteFiles, write_files
 from zero2hf.notes import Notes
 from zero2hf.options import Options
@@ -22,7 +21,7 @@ Result = TypeVar("Result")
 def _survey(path: PathLike, options: Options) -> tuple[list[Path], int]:
     """Trainers write configs from the first rank, so the process that sees that rank had best lead."""
     location = locate(path, options.tag, Notes(silent=True))
-    if location.trainer is MEGATRON:  # the leader must see all its files, so there is nothing to mount
+    if location.trainer.megatron:  # the leader must see all its files, so there is nothing to mount
         return [], 0
     folders = [location.tag, *(locate_also(folder, location) for folder in options.also)]
     slots = RankFiles.find(folders).paths

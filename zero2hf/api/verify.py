@@ -72,7 +72,7 @@ def _pair_megatron(
 ) -> tuple[pairing.Side, pairing.Side]:
     if isinstance(right, Export):
         return of_megatron.pair_megatron_and_model(left, pairing.side_of_export(right), right.config, options)
-    if right.trainer is MEGATRON:
+    if right.trainer.megatron:
         return of_megatron.pair_megatron_checkpoints(left, right, options)
     checkpoint, assembler = read_checkpoint(right, replace(options, family=None, vocab_size=None, dtype=FLOAT32), notes)
     assembly = assembler.assemble(checkpoint, need_model=True)
@@ -89,9 +89,9 @@ def _pair(left: Location | Export, right: Location | Export, findings: Findings)
             if isinstance(right, Export)
             else _pair(right, left, findings)[::-1]
         )
-    if left.trainer is MEGATRON:
+    if left.trainer.megatron:
         return _pair_megatron(left, right, options, notes)
-    if isinstance(right, Location) and right.trainer is MEGATRON:
+    if isinstance(right, Location) and right.trainer.megatron:
         return _pair_megatron(right, left, options, notes)[::-1]
     if isinstance(right, Export):
         # Where the files do not say how tensors were cut, the export's config can.
@@ -158,7 +158,7 @@ def verify(path: PathLike, other: PathLike | None = None, **options: Any) -> Ver
             rest := [tag.name for tag in tags_in(first.tag.parent) if tag != first.tag]
         ):
             findings.notes.remark(f"Only {first.tag.name} is checked, not {some(rest)} beside it. --tag chooses.")
-        if isinstance(first, Location) and first.trainer is MEGATRON:
+        if isinstance(first, Location) and first.trainer.megatron:
             of_megatron.verify_megatron(first, findings)
         elif isinstance(first, Location):
             verify_checkpoint(first, findings)

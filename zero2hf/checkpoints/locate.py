@@ -160,7 +160,6 @@ def locate(path: str | os.PathLike[str], tag: str | None, notes: Notes, whole_st
     if tag is not None and not is_plain_name(tag):
         raise UsageError(f"The tag '{tag}' is not the name of a folder. Pass its path as the checkpoint instead.")
     folder = _folder_of(absolute(path))
-    megatron.refuse_modelscope(folder)
     if is_tag_folder(folder) and tag in (None, folder.name):
         # Through a link, the trainer's other files lie around the real folder.
         linked = os.path.islink(folder) and _pointer(folder.parent) is None

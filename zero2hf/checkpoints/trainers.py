@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zero2hf.checkpoints.megatron.folders import is_iteration
+from zero2hf.checkpoints.megatron.modelscope_folder import holds_modelscope, root_of
 from zero2hf.tensors import BFLOAT16, DType
 
 DEFAULT_OUTPUT = "hf"
@@ -32,6 +33,7 @@ class Trainer:
     dtype: DType | None = None  # of the export, whatever training used
     model_output: str | None = None  # where the trainer's other tools expect the result
     adapter_output: str | None = None
+    megatron: bool = False  # its files hold Megatron's slices, not DeepSpeed's
 
 
 def _named(pattern: str, path: Path) -> bool:
@@ -85,9 +87,14 @@ XTUNER = Trainer(
     extras=("projector.*", "visual_encoder.*"),
     prefix="llm.",
 )
-MEGATRON = Trainer("Megatron", is_iteration, levels_up=0, config=(".", ".."), extras=())
+MEGATRON = Trainer("Megatron", is_iteration, levels_up=0, config=(".", ".."), extras=(), megatron=True)
+MODELSCOPE = (
+    Trainer("ModelScope", lambda tag: root_of(tag) != tag and holds_modelscope(tag), 1, extras=(), megatron=True),
+    Trainer("ModelScope", holds_modelscope, levels_up=0, extras=(), megatron=True),
+)
 TRAINERS = (
     MEGATRON,
+    *MODELSCOPE,
     M4,
     ACCELERATE,
     HUGGING_FACE,

@@ -14,7 +14,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from zero2hf.checkpoints.checkpoint import Checkpoint
-from zero2hf.checkpoints.trainers import MEGATRON
 from zero2hf.containers.layout import FileLayout
 from zero2hf.engine.pool import load_torch
 from zero2hf.engine.progress import Advance
@@ -46,7 +45,7 @@ def likely_files(checkpoint: Checkpoint, dtype: DType, options: Options) -> dict
     plain = not (options.raw or options.no_model_check or options.base or options.prefix or options.dry_run)
     if not plain or not import_is_pending() or checkpoint.location.trainer.wraps:
         return {}
-    if checkpoint.location.trainer is MEGATRON:  # its names are never transformers'
+    if checkpoint.location.trainer.megatron:  # its names are never transformers'
         return {}
     weights = {name: weight for name, weight in clean_names(checkpoint.weights).items() if not weight.tied_to}
     if TrainingNames(weights).parsed or any(".experts." in name for name in weights):

@@ -2,11 +2,12 @@
 
 from zero2hf.tensors.computed import ColumnNorms, Computed, Constant, RowWise
 from zero2hf.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT8, DType
-from zero2hf.tensors.join import join, stack, take
+from zero2hf.tensors.join import join, stack
 from zero2hf.tensors.lazy import BLOCK_ELEMENTS, LazyTensor, Loader, Shape, cast
+from zero2hf.tensors.slicing import narrow, select, take
 from zero2hf.tensors.storage import Read, SourceFile, Storage
 from zero2hf.tensors.stored import Stored, Striped
-from zero2hf.tensors.view import contiguous_strides, narrow, permute, reshape, strided
+from zero2hf.tensors.view import contiguous_strides, permute, reshape, strided
 
 __all__ = [
     "BFLOAT16",
@@ -33,6 +34,7 @@ __all__ = [
     "narrow",
     "permute",
     "reshape",
+    "select",
     "stack",
     "strided",
     "take",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from zero2hf.tensors.dtypes import widest
 from zero2hf.tensors.lazy import LazyTensor, Loader
 from zero2hf.tensors.storage import Read
-from zero2hf.tensors.view import narrow, reshape
+from zero2hf.tensors.view import reshape
 
 if TYPE_CHECKING:
     import torch
@@ -28,7 +28,7 @@ class _Piece(NamedTuple):
 class Join(LazyTensor):
     """Seen as a matrix whose rows are the axes before `axis`, each part owns a band of columns."""
 
-    __slots__ = ("_edges", "parts")
+    __slots__ = ("_edges", "axis", "is_uniform", "parts")
 
     def __init__(self, parts: Sequence[LazyTensor], axis: int) -> None:
         before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
@@ -36,8 +36,16 @@ class Join(LazyTensor):
             raise ValueError(f"cannot join the shapes {sorted({p.shape for p in parts})} on axis {axis}")
         length = sum(part.shape[axis] for part in parts)
         super().__init__(widest({part.dtype for part in parts}), (*before, length, *after))
-        self.parts = tuple(part for part in parts if part.numel)
+        self.axis, self.parts = axis, tuple(part for part in parts if part.numel)
+        self.is_uniform = self.numel > 0 and all(part.dtype == self.dtype for part in self.parts)
         self._edges = [0, *accumulate(math.prod(part.shape[axis:]) for part in self.parts)]
+
+    def overlaps(self, start: int, stop: int) -> Iterator[tuple[LazyTensor, int, int]]:
+        """The parts that reach into [start, stop) of the joined axis, each with its own start and length there."""
+        step = math.prod(self.shape[self.axis + 1 :])
+        for index in range(bisect_right(self._edges, start * step) - 1, bisect_left(self._edges, stop * step)):
+            low, high = self._edges[index] // step, self._edges[index + 1] // step
+            yield self.parts[index], max(start - low, 0), min(stop, high) - max(start, low)
 
     def reads(self, start: int, stop: int) -> Iterator[Read]:
         for piece in self._pieces(start, stop):
@@ -77,14 +85,3 @@ def join(parts: Sequence[LazyTensor], axis: int = 0) -> LazyTensor:
 
 def stack(parts: Sequence[LazyTensor], axis: int = 0) -> LazyTensor:
     return join([reshape(part, (*part.shape[:axis], 1, *part.shape[axis:])) for part in parts], axis)
-
-
-def take(tensor: LazyTensor, axis: int, indices: Sequence[int]) -> LazyTensor:
-    """`torch.index_select`, as a join of the runs in `indices`."""
-    runs: list[list[int]] = []
-    for index in indices:
-        if runs and sum(runs[-1]) == index:
-            runs[-1][1] += 1
-        else:
-            runs.append([index, 1])
-    return join([narrow(tensor, axis, start, length) for start, length in runs or [[0, 0]]], axis)

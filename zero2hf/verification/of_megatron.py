@@ -8,16 +8,16 @@ from pathlib import Path
 from zero2hf.checkpoints.megatron import names
 from zero2hf.checkpoints.megatron.copies import check_copies
 from zero2hf.checkpoints.megatron.distributed import open_items, read_table
-from zero2hf.checkpoints.megatron.reader import MegatronCheckpoint, read_megatron
+from zero2hf.checkpoints.megatron.reader import read_megatron
 from zero2hf.checkpoints.trainers import Location
 from zero2hf.engine.blocks import storages_of
 from zero2hf.models.megatron.checks import is_derived
 from zero2hf.models.megatron.meaning import ZERO_CENTRED
 from zero2hf.models.megatron.to_hf import MegatronAssembler
-from zero2hf.models.megatron.vocabulary import recorded_size
+from zero2hf.models.megatron.vocabulary import recorded_size, with_rows
 from zero2hf.notes import Notes
 from zero2hf.options import Options
-from zero2hf.tensors import FLOAT32, narrow
+from zero2hf.tensors import FLOAT32
 from zero2hf.text import some
 from zero2hf.verification.findings import Findings
 from zero2hf.verification.of_export import as_loaded, blueprint_of
@@ -40,16 +40,16 @@ def verify_megatron(location: Location, findings: Findings) -> None:
         check_copies(checkpoint.state.copies, threads)
 
 
-def _unpadded(checkpoint: MegatronCheckpoint) -> Side:
-    tensors = checkpoint.tensors
-    for name in tensors.keys() & names.VOCABULARY:
-        rows = tensors[name].shape[0]
-        tensors[name] = narrow(tensors[name], 0, 0, recorded_size(checkpoint.state.args, rows) or rows)
-    return Side(tensors, {}, {})
-
-
 def pair_megatron_checkpoints(left: Location, right: Location, options: Options) -> tuple[Side, Side]:
-    return _unpadded(read_megatron(left, options)), _unpadded(read_megatron(right, options))
+    """Where nothing says which rows are padding, those that only one side has must be zero."""
+    states = [read_megatron(location, options).state for location in (left, right)]
+    sides = [dict(state.tensors) for state in states]
+    for name in sides[0].keys() & sides[1].keys() & set(names.VOCABULARY):
+        rows = [side[name].shape[0] for side in sides]
+        sizes = [options.vocab_size or recorded_size(state.args, n) for state, n in zip(states, rows, strict=True)]
+        for side, size in zip(sides, sizes, strict=True):
+            side[name] = with_rows(side[name], size or next(filter(None, sizes), max(rows)))
+    return Side(sides[0], {}, {}), Side(sides[1], {}, {})
 
 
 def pair_megatron_and_model(

@@ -10,7 +10,7 @@ from zero2hf.containers.records import as_mapping as entries_of
 
 Args = dict[str, Any]
 _RENAMED = {"norm_epsilon": "layernorm_epsilon", "apply_layernorm_1p": "layernorm_zero_centered_gamma"}
-_OPAQUE = "<an object>"  # equal to no value that a family expects
+OPAQUE = "<an object>"  # equal to no value that a family expects
 
 
 def _plain(value: Any, nested: bool = False) -> Any:
@@ -18,14 +18,15 @@ def _plain(value: Any, nested: bool = False) -> Any:
         return [_plain(item, nested=True) for item in value]
     if isinstance(value, Global):
         return value.name
-    return value if value is None or scalar(value) is not None else _OPAQUE
+    return value if value is None or scalar(value) is not None else OPAQUE
+
+
+def fields_of(value: Any) -> dict[Any, Any]:
+    return entries_of(value) if value is None or is_mapping(value) else as_attributes(value)
 
 
 def read_arguments(value: Any) -> Args:
-    if value is None:
-        return {}
-    fields = entries_of(value) if is_mapping(value) else as_attributes(value)
-    args = {name: _plain(item) for name, item in fields.items() if isinstance(name, str)}
+    args = {name: _plain(item) for name, item in fields_of(value).items() if isinstance(name, str)}
     for old, new in _RENAMED.items():
         if old in args and not args.get(new):
             args[new] = args[old]
@@ -38,8 +39,23 @@ def layout_of(args: Args) -> Layout:
     return Layout(*(as_int(args.get(f"{n}_model_parallel_size") or 1) for n in ("tensor", "pipeline", "expert")))
 
 
-def as_namespace(args: Args) -> Instance:
-    values: Args = args | {"params_dtype": Global("torch", args["params_dtype"])}
+def is_gated(args: Args) -> bool:
+    return any(args.get(name) for name in ("swiglu", "geglu", "quick_geglu", "gated_linear_unit"))
+
+
+def expert_tp_of(args: Args) -> int:
+    return as_int((args.get("num_experts") and args.get("expert_tensor_parallel_size")) or layout_of(args).tp)
+
+
+def as_namespace(fields: dict[str, Any]) -> Instance:
+    return Instance(Global("argparse", "Namespace"), (), by_new=True, states=[fields])
+
+
+def as_saved(args: Args) -> dict[str, Any]:
+    """The other way from `read_arguments`."""
+    values = dict(args)
+    if "params_dtype" in values:
+        values["params_dtype"] = Global("torch", values["params_dtype"])
     if values.get("window_size"):
         values["window_size"] = tuple(values["window_size"])
-    return Instance(Global("argparse", "Namespace"), (), by_new=True, states=[values])
+    return values

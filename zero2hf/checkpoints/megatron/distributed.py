@@ -9,9 +9,11 @@ from functools import partial
 from pathlib import Path
 
 from zero2hf.checkpoints.megatron import names
-from zero2hf.checkpoints.megatron.arguments import layout_of, read_arguments
+from zero2hf.checkpoints.megatron.arguments import expert_tp_of, layout_of, read_arguments
+from zero2hf.checkpoints.megatron.experts import grouped_form
 from zero2hf.checkpoints.megatron.folders import BACKENDS, COMMON
-from zero2hf.checkpoints.megatron.state import State, refuse_other_models
+from zero2hf.checkpoints.megatron.stages import stages_of
+from zero2hf.checkpoints.megatron.state import Carried, ExtraStates, State, refuse_legacy_model
 from zero2hf.checkpoints.megatron.tiling import tiled
 from zero2hf.containers import dist_metadata
 from zero2hf.containers.dist_metadata import Chunk, Contents, Item
@@ -21,12 +23,12 @@ from zero2hf.containers.records import as_list, as_mapping
 from zero2hf.containers.torch_file import PickleCache, TorchFile, persistent_ids, read_torch_file
 from zero2hf.engine.pool import map_in_order
 from zero2hf.errors import CheckpointError
-from zero2hf.tensors import LazyTensor, join, narrow, reshape
+from zero2hf.tensors import LazyTensor, join, select
 from zero2hf.text import some
 
 _COMMON_ITEM = "common_state/shard_0_1"
 _OPTIMIZER = re.compile(r"(chained_\d+\.)*optimizer\.")
-_STACKED_LAYERS = re.compile(r"decoder\.layers\.(\D.*)")
+_STACKED_LAYERS = re.compile(r"((?:vision_model\.)?decoder\.layers)\.(\D.*)")
 _EXPERTS = re.compile(r"(.*\.experts)\.experts\.(?:(\d+)\.)?(.+)")
 
 
@@ -74,18 +76,18 @@ def _chunk_tensor(key: str, dtype: str, items: dict[Item, TorchFile], chunk: Chu
 
 
 def _along_first_axis(tensor: LazyTensor) -> Iterator[tuple[int, LazyTensor]]:
-    return ((index, reshape(narrow(tensor, 0, index, 1), tensor.shape[1:])) for index in range(tensor.shape[0]))
+    return ((index, select(tensor, index)) for index in range(tensor.shape[0]))
 
 
 def _unstacked(key: str, tensor: LazyTensor) -> Iterator[tuple[str, LazyTensor]]:
     if stacked := _STACKED_LAYERS.fullmatch(key):
         for layer, part in _along_first_axis(tensor):
-            yield from _unstacked(names.in_layer(layer, stacked[1]), part)
+            yield from _unstacked(f"{stacked[1]}.{layer}.{stacked[2]}", part)
     elif experts := _EXPERTS.fullmatch(key):
         for number, part in [(int(experts[2]), tensor)] if experts[2] else _along_first_axis(tensor):
             yield names.of_expert(experts[1], number, experts[3]), part
     else:
-        yield names.unfolded(key), tensor
+        yield key, tensor
 
 
 def _with_halves_joined(tensors: dict[str, LazyTensor]) -> Iterator[tuple[str, LazyTensor]]:
@@ -97,6 +99,21 @@ def _with_halves_joined(tensors: dict[str, LazyTensor]) -> Iterator[tuple[str, L
         gate, up = tensors[f"{key[:-1]}w"], tensors[f"{key[:-1]}v"]
         if tensor is gate:
             yield key[:-2], join([gate, up])
+
+
+def _read_extra_states(folder: Path, contents: Contents, multimodal: bool, threads: int) -> ExtraStates:
+    wanted = [(key, item) for key, item in contents.objects.items() if f"{names.EXTRA_STATE}/shard_" in key]
+    items, found = open_items(folder, wanted, threads), {}
+    for key, item in wanted:
+        with blaming(items[item].path):
+            name, _, shard = names.without_prefix(key, multimodal).partition("/shard_")
+            index = [int(number) for number in shard.partition("_")[0].split(".")]
+            if stacked := _STACKED_LAYERS.fullmatch(name):
+                name = f"{stacked[1]}.{index.pop(0)}.{stacked[2]}"
+            if experts := _EXPERTS.fullmatch(name):
+                name = names.of_expert(experts[1], int(experts[2] or index.pop(0)), experts[3])
+            found[name] = {(0, 0): Carried(as_list(items[item].root)[0], items[item])}
+    return found
 
 
 def _read_common(folder: Path, contents: Contents) -> tuple[TorchFile, dict[str, object]]:
@@ -112,7 +129,7 @@ def _read_common(folder: Path, contents: Contents) -> tuple[TorchFile, dict[str,
 
 def read_distributed(folder: Path, threads: int) -> State:
     table, contents = read_table(folder)
-    refuse_other_models(folder, list(contents.tensors))
+    refuse_legacy_model(folder, list(contents.tensors))
     common_file, common = _read_common(folder, contents)
     with blaming(common_file.path):
         args = read_arguments(common.get("args"))
@@ -122,11 +139,16 @@ def read_distributed(folder: Path, threads: int) -> State:
                 "Save it with --ckpt-format torch."
             )
         iteration = common.get("iteration")
-        layout = layout_of(args)
+        layout, expert_tp = layout_of(args), expert_tp_of(args)
     ranks = len({item.file.rpartition("_")[0] for _, item in contents.items})
     step = iteration if isinstance(iteration, int) else None
-    state = State("torch_dist", args, step, layout, ranks, [table, common_file])
+    state = State("torch_dist", args, step, layout, ranks, [table, common_file], expert_tp=expert_tp)
+    state.multimodal = any(key.startswith(names.LANGUAGE) for key in contents.tensors)
     state.layer_spec = "local" if args.get("transformer_impl") == "local" else "te"
+    state.expert_form = grouped_form(args, state.layer_spec) if args.get("moe_grouped_gemm") else "sequential"
+    state.layers_per_stage = stages_of(args, layout.pp)
+    state.common = Carried(common, common_file)
+    state.read_extra_states = partial(_read_extra_states, folder, contents, state.multimodal, threads)
 
     weights = {
         key: entry
@@ -142,7 +164,11 @@ def read_distributed(folder: Path, threads: int) -> State:
             for key, entry in sorted(weights.items())
         }
         for key, tensor in _with_halves_joined(whole):
-            for name, part in _unstacked(key, tensor):
+            key = names.without_prefix(key, state.multimodal)
+            state.numbered_layers |= bool(names.LAYER.fullmatch(key))
+            for stored_name, part in _unstacked(key, tensor):
+                if (name := names.unfolded(stored_name)) != stored_name:
+                    state.folded.add(name)
                 if state.tensors.setdefault(name, part) is not part:
                     raise ValueError(f"it holds {name} under two keys")
     return state

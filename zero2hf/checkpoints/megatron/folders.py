@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from zero2hf.containers.files import damaged, list_folder, read_line
-from zero2hf.errors import CheckpointError
 
 TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"
@@ -49,12 +48,8 @@ def tracked(tracker: Path) -> str:
     text = read_line(tracker)
     if text != RELEASE and not re.fullmatch(r"[0-9]{1,18}", text):
         raise damaged(tracker, f"it holds neither an iteration nor '{RELEASE}'")
-    return text if text == RELEASE else f"iter_{int(text):07}"
+    return iteration_folder(None if text == RELEASE else int(text))
 
 
-def refuse_modelscope(folder: Path) -> None:
-    """Its rank files are named like DeepSpeed's, whose reader would only call them damaged."""
-    for ranks, root in ((folder, folder), (folder / "model", folder), (folder, folder.parent)):
-        named = os.path.exists(ranks / "mp_rank_00_model_states.pt") and (ranks == root or ranks.name == "model")
-        if named and os.path.exists(root / "configuration.json") and not os.path.exists(root / "latest"):
-            raise CheckpointError(f"{root} is a ModelScope checkpoint, which is not supported. Use ModelScope's tools.")
+def iteration_folder(iteration: int | None) -> str:
+    return RELEASE if iteration is None else f"iter_{iteration:07}"

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from zero2hf import limits
-from zero2hf.checkpoints.megatron.arguments import Args, layout_of, read_arguments
+from zero2hf.checkpoints.megatron.arguments import Args, expert_tp_of, layout_of, read_arguments
 from zero2hf.checkpoints.megatron.folders import RANK_FILE, Layout, rank_folders
-from zero2hf.checkpoints.megatron.state import refuse_other_models
+from zero2hf.checkpoints.megatron.names import LANGUAGE
+from zero2hf.checkpoints.megatron.state import refuse_legacy_model
 from zero2hf.containers.files import RESTORE, LimitExceeded, blaming
-from zero2hf.containers.records import as_int, as_mapping, as_named, scalar
+from zero2hf.containers.records import as_mapping, as_named, scalar
 from zero2hf.containers.torch_file import PickleCache, TorchFile, read_torch_file
 from zero2hf.engine.pool import map_in_order
 from zero2hf.errors import CheckpointError
@@ -70,7 +71,7 @@ def _sizes(first: TorchFile) -> tuple[Args, Layout, int]:
         layout = layout_of(args)
         if math.prod(layout) > limits.RANKS:
             raise LimitExceeded("its number of ranks", limits.RANKS)
-        expert_tp = as_int((args.get("num_experts") and args.get("expert_tensor_parallel_size")) or layout.tp)
+        expert_tp = expert_tp_of(args)
     if layout.tp % expert_tp:
         raise CheckpointError(
             f"{first.path} was saved at expert TP {expert_tp} and TP {layout.tp}, where ranks with different parts "
@@ -85,13 +86,15 @@ def open_ranks(folder: Path, threads: int) -> Ranks:
         raise _missing(folder, empty)
     opened = map_in_order(lambda name: read_torch_file(folder / name / RANK_FILE, cache), names, threads)
     first = opened[0]
-    refuse_other_models(folder, list(model_chunks(first)[0]))
+    refuse_legacy_model(folder, list(model_chunks(first)[0]))
     args, layout, expert_tp = _sizes(first)
     files = {_rank_of(name, layout.ep > 1): file for name, file in zip(names, opened, strict=True)}
 
     # Megatron's own PP converter leaves the old size in `args`, so a last stage that ends the model outranks them.
     last = max(files, key=lambda rank: rank.stage)
-    ends = any(key.startswith("decoder.final_layernorm.") for key in model_chunks(files[last])[-1])
+    ends = any(
+        key.removeprefix(LANGUAGE).startswith("decoder.final_layernorm.") for key in model_chunks(files[last])[-1]
+    )
     layout = layout._replace(pp=last.stage + 1 if ends else max(last.stage + 1, layout.pp))
     possible = {layout.folder(t, s, e) for t in range(layout.tp) for s in range(layout.pp) for e in range(layout.ep)}
     if strays := [name for name in names if name not in possible]:

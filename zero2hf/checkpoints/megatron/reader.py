@@ -6,14 +6,16 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from zero2hf.checkpoints.checkpoint import Checkpoint, Role, Weight
 from zero2hf.checkpoints.megatron import names
 from zero2hf.checkpoints.megatron.distributed import read_distributed
 from zero2hf.checkpoints.megatron.folders import rank_folders
+from zero2hf.checkpoints.megatron.modelscope import read_modelscope
 from zero2hf.checkpoints.megatron.per_rank import read_per_rank
 from zero2hf.checkpoints.megatron.state import Copy, State
-from zero2hf.checkpoints.trainers import Location
+from zero2hf.checkpoints.trainers import MODELSCOPE, Location
 from zero2hf.containers.files import damaged
 from zero2hf.errors import CheckpointError, UsageError
 from zero2hf.options import Options
@@ -37,37 +39,46 @@ def _in_order(name: str) -> tuple[int, list[str]]:
     return place, [part.zfill(9) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
-def _require_complete(location: Location, state: State) -> None:
+def _require_complete(state: State, where: Path) -> None:
     layers = {int(match[1]) for name in state.tensors if (match := names.LAYER.fullmatch(name))}
     if not layers:
         found = next(iter(state.tensors), "no tensor")
         raise CheckpointError(
-            f"{location.tag} holds {found} and no decoder.layers, so it is not Megatron-core's GPTModel. "
+            f"{where} holds {found} and no decoder.layers, so it is not Megatron-core's GPTModel. "
             "Use the tools of the code that saved it."
         )
     if (expected := state.args.get("num_layers") or len(layers)) != len(layers) or max(layers) >= len(layers):
-        raise damaged(location.tag, f"it holds {len(layers)} of {expected} layers")
+        raise damaged(where, f"it holds {len(layers)} of {expected} layers")
+
+
+def settle(state: State, where: Path) -> None:
+    """Check that no layer is missing, take a tied output for a copy, and put the tensors in the model's order."""
+    _require_complete(state, where)
+    tied = state.args.get("untie_embeddings_and_output_weights") is False
+    if tied and state.tensors.keys() >= set(names.VOCABULARY):
+        state.copies.append(Copy(names.OUTPUT, state.tensors[names.EMBEDDING], state.tensors.pop(names.OUTPUT)))
+    state.tensors = {name: state.tensors[name] for name in sorted(state.tensors, key=_in_order)}
 
 
 def read_megatron(location: Location, options: Options) -> MegatronCheckpoint:
     """Reads no weights, so `state.copies` are yet to be compared."""
     if options.also:
         raise UsageError(f"--also is for DeepSpeed. Copy or link all files of the iteration into {location.tag}.")
-    read = read_per_rank if rank_folders(location.tag) else read_distributed
-    state = read(location.tag, options.num_proc)
-    _require_complete(location, state)
-    tied = state.args.get("untie_embeddings_and_output_weights") is False
-    if tied and state.tensors.keys() >= set(names.VOCABULARY):
-        state.copies.append(Copy(names.OUTPUT, state.tensors[names.EMBEDDING], state.tensors.pop(names.OUTPUT)))
-    state.tensors = {name: state.tensors[name] for name in sorted(state.tensors, key=_in_order)}
+    if location.trainer in MODELSCOPE:
+        state = read_modelscope(location.tag, options.num_proc, options.config or options.base)
+    else:
+        read = read_per_rank if rank_folders(location.tag) else read_distributed
+        state = read(location.tag, options.num_proc)
+    settle(state, location.tag)
+    roles = {name: Role.BUFFER if name.endswith(".expert_bias") else Role.TRAINED for name in state.tensors}
     return MegatronCheckpoint(
         location,
         {
-            name: Weight(tensor, Role.BUFFER if name.endswith(".expert_bias") else Role.TRAINED, tensor.dtype)
+            names.with_prefix(name, state.multimodal): Weight(tensor, roles[name], tensor.dtype)
             for name, tensor in state.tensors.items()
         },
-        precision=main_dtype(state.tensors.values()),
-        format=f"Megatron {state.format}",
+        precision=main_dtype(t for name, t in state.tensors.items() if not name.startswith(names.VISION)),
+        format="ModelScope GPT-3" if state.format == "modelscope" else f"Megatron {state.format}",
         release=None,
         stage=0,
         ranks=state.ranks,

@@ -106,6 +106,10 @@ def args_of(config: Any, family: Family, origin: Path) -> Args:
         ) from error
 
 
+def experts_of(config: Any, family: Family) -> int | None:
+    return next((getattr(config, key, None) for key, name in family.config.items() if name == "num_experts"), None)
+
+
 def _window_matters(saved: Args, expected: Args) -> bool:
     """Not if no sequence in training was long enough to reach either window."""
     length = saved.get("seq_length")

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from zero2hf.checkpoints.megatron import names
 from zero2hf.checkpoints.megatron.arguments import Args
 from zero2hf.checkpoints.megatron.reader import main_dtype
 from zero2hf.errors import ModelError
 from zero2hf.models.completion import is_named
-from zero2hf.models.config_edits import Document
+from zero2hf.models.hf_model import HfModel
 from zero2hf.models.megatron import checks, configs, fusions
 from zero2hf.models.megatron.family import Family, family_of_config
 from zero2hf.notes import Notes
@@ -37,10 +37,8 @@ class MegatronModel:
 def _without_leftovers(
     tensors: Mapping[str, LazyTensor], blueprint: Blueprint, options: Options, notes: Notes
 ) -> dict[str, LazyTensor]:
-    from zero2hf.models.internals import ignored_on_load
-
     def is_leftover(name: str) -> bool:
-        return checks.is_derived(name) or ignored_on_load(blueprint.model, name) or is_named(name, options.extra)
+        return checks.is_derived(name) or blueprint.ignores(name) or is_named(name, options.extra)
 
     leftovers = {name for name in tensors if blueprint.conversions.target(name) is None and is_leftover(name)}
     if leftovers:
@@ -49,14 +47,8 @@ def _without_leftovers(
 
 
 def _fused(saved: Mapping[str, LazyTensor], family: Family, args: Args, where: Path) -> dict[str, LazyTensor]:
-    holders = {name: holder for name in saved if (holder := family.holder_of(name))}
-    if unknown := [name for name in saved if name not in holders]:
-        raise ModelError(
-            f"{where} holds {some(unknown)}, which the family {family.model_type} does not know. "
-            "Add rows to a file for --family."
-        )
     tensors = {}
-    for holder in dict.fromkeys(holders.values()):
+    for holder in dict.fromkeys(filter(None, map(family.holder_of, saved))):
         try:
             tensors[holder] = fusions.fuse(holder, [saved[name] for name in family.parts_of(holder)], family, args)
         except (ValueError, LookupError) as error:
@@ -64,32 +56,47 @@ def _fused(saved: Mapping[str, LazyTensor], family: Family, args: Args, where: P
     return tensors
 
 
-def to_megatron(
-    tensors: Mapping[str, LazyTensor], document: Document, origin: Path, where: Path, options: Options, notes: Notes
-) -> MegatronModel:
-    """`tensors` are those of `where` under any names that transformers loads, and `document` is from `origin`."""
+class Checked(NamedTuple):
+    family: Family
+    blueprint: Blueprint
+    tensors: dict[str, LazyTensor]  # under the names in the family's table, without a tied output
+
+
+def as_in_family(model: HfModel, options: Options, notes: Notes) -> Checked:
+    """Checks that the tensors are exactly the model of their config, and casts them as the options say."""
+    tensors, document, origin, where = model.tensors, model.document, model.origin, model.where
     family = family_of_config(document, origin, options.family)
     if document.get("quantization_config") or not tensors:
         raise ModelError(f"The model in {where} is quantised or empty. Use unquantised weights.")
     dtype = options.dtype or main_dtype(tensors.values())
     blueprint = checks.blueprint_for(document, family, dtype, origin, options)
-    args = configs.args_of(blueprint.model.config, family, origin)
-    checks.require_buildable(args, origin)
-    if caveat := checks.caveat(args):
-        notes.warn(caveat)
     saved = _without_leftovers(tensors, blueprint, options, notes)
     checks.require_plain_floats(saved, where)
     loaded = checks.loaded_whole(saved, blueprint, where)
-    tied = not args["untie_embeddings_and_output_weights"]
+    tied = blueprint.model.config.tie_word_embeddings
     if not all(map(family.holder_of, saved)) or (tied and not saved.keys() >= set(family.parts_of(names.EMBEDDING))):
         if not options.dtype and (wider := [n for n, t in saved.items() if t.dtype.itemsize > dtype.itemsize]):
             notes.warn(f"{some(wider)} may be rounded to {dtype}, as transformers would. --dtype fp32 avoids that.")
         saved = dict(blueprint.save(loaded, like=(), only=False).values)  # the table has today's usual names
 
-    fused = _fused(saved, family, args, where)
-    checks.require_known_experts(fused, args["num_experts"], where)
-    if tied:
-        fused.pop(names.OUTPUT, None)
+    holders = {name: holder for name in saved if (holder := family.holder_of(name))}
+    if unknown := [name for name in saved if name not in holders]:
+        raise ModelError(
+            f"{where} holds {some(unknown)}, which the family {family.model_type} does not know. "
+            "Add rows to a file for --family."
+        )
+    checks.require_known_experts(holders.values(), configs.experts_of(blueprint.model.config, family), where)
+    kept = {name: tensor for name, tensor in saved.items() if not (tied and holders[name] == names.OUTPUT)}
     if options.dtype:
-        fused = {name: t if name.endswith(".expert_bias") else cast(t, dtype) for name, t in fused.items()}
-    return MegatronModel(family, dtype, args | {"vocab_size": fused[names.EMBEDDING].shape[0]}, fused)
+        kept = {name: t if holders[name].endswith(".expert_bias") else cast(t, dtype) for name, t in kept.items()}
+    return Checked(family, blueprint, kept)
+
+
+def to_megatron(model: HfModel, options: Options, notes: Notes) -> MegatronModel:
+    family, blueprint, tensors = as_in_family(model, options, notes)
+    args = configs.args_of(blueprint.model.config, family, model.origin)
+    checks.require_buildable(args, model.origin)
+    if caveat := checks.caveat(args):
+        notes.warn(caveat)
+    fused = _fused(tensors, family, args, model.where)
+    return MegatronModel(family, blueprint.dtype, args | {"vocab_size": fused[names.EMBEDDING].shape[0]}, fused)

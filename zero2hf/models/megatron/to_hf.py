@@ -9,23 +9,22 @@ from typing import TYPE_CHECKING
 from zero2hf.checkpoints.checkpoint import Checkpoint
 from zero2hf.checkpoints.megatron import names
 from zero2hf.checkpoints.megatron.arguments import Args
+from zero2hf.checkpoints.megatron.modelscope import is_own_config
 from zero2hf.checkpoints.megatron.reader import MegatronCheckpoint
+from zero2hf.checkpoints.megatron.state import State
 from zero2hf.containers.files import read_json
 from zero2hf.errors import ModelError, UsageError
 from zero2hf.models import config_edits, raw
 from zero2hf.models.assembly import Assembly, Tensors
-from zero2hf.models.completion import is_named
 from zero2hf.models.config_edits import Document
-from zero2hf.models.megatron import checks, configs, fusions
+from zero2hf.models.megatron import configs
 from zero2hf.models.megatron.family import Family, family_of_config, named_family
-from zero2hf.models.megatron.meaning import ZERO_CENTRED, meaning_of
-from zero2hf.models.megatron.vocabulary import least_size, true_size
+from zero2hf.models.megatron.meaning import meaning_of
+from zero2hf.models.megatron.translation import Translator
 from zero2hf.models.side_files import collect_code, collect_side_files, has_tokenizer
 from zero2hf.models.sources import Sources
 from zero2hf.notes import Notes
 from zero2hf.options import Options
-from zero2hf.tensors import FLOAT32, Computed, DType, LazyTensor, cast, narrow
-from zero2hf.text import some
 
 if TYPE_CHECKING:
     from zero2hf.models.blueprint import Blueprint
@@ -36,14 +35,24 @@ _NOT_FOR_MEGATRON = (
 )
 
 
+def refuse_deepspeed_options(options: Options) -> None:
+    if option := next((name for name in _NOT_FOR_MEGATRON if getattr(options, name)), None):
+        raise UsageError(f"--{option.replace('_', '-')} does not apply to a Megatron checkpoint. Leave it out.")
+    if options.weights == "masters":
+        raise UsageError("The masters in Megatron's optimizer state cannot be read. Leave out --weights.")
+
+
+def config_for(state: State, sources: Sources) -> Path | None:
+    """ModelScope's own config has already given the arguments, and transformers cannot read it."""
+    origin = sources.find_config()
+    return None if origin and state.format == "modelscope" and is_own_config(read_json(origin)) else origin
+
+
 class MegatronAssembler:
     def __init__(self, checkpoint: MegatronCheckpoint, options: Options, notes: Notes) -> None:
         self._location, self._where = checkpoint.location, checkpoint.location.tag
         self._options, self._notes, self._state = options, notes, checkpoint.state
-        if option := next((name for name in _NOT_FOR_MEGATRON if getattr(options, name)), None):
-            raise UsageError(f"--{option.replace('_', '-')} does not apply to a Megatron checkpoint. Leave it out.")
-        if options.weights == "masters":
-            raise UsageError("The masters in Megatron's optimizer state cannot be read. Leave out --weights.")
+        refuse_deepspeed_options(options)
 
     def assemble(self, checkpoint: Checkpoint, need_model: bool = False) -> Assembly:
         options, where = self._options, self._where
@@ -58,31 +67,20 @@ class MegatronAssembler:
             self._location, replace(options, config=options.config or options.base), None, None, self._notes
         )
         saved = meaning_of(self._state.args, where)
-        family, document, origin = self._describe(saved, sources.find_config())
-        tensors, extras = self._sort(checkpoint.tensors, family)
-        document = document | {"vocab_size": self._vocabulary(tensors, saved, document)}
-        blueprint = checks.blueprint_for(document, family, dtype, origin, options)
-        args = configs.args_of(blueprint.model.config, family, origin)
-        if saved.get(ZERO_CENTRED) and not args[ZERO_CENTRED]:
-            tensors, saved = self._with_plain_norms(tensors, dtype), saved | {ZERO_CENTRED: False}
-        configs.require_agreement(saved, args, family, where, origin)
-        checks.require_known_experts(tensors, args["num_experts"], where)
-        self._warn_of_doubts(saved, args, family)
-
-        values, origins = self._translate(tensors, family, args, document["vocab_size"])
-        checks.loaded_whole(values, blueprint, where)
-        if not args["untie_embeddings_and_output_weights"]:  # any copy has just been found equal
-            values = {name: tensor for name, tensor in values.items() if family.holder_of(name) != names.OUTPUT}
-        if options.dtype:  # the routing bias is float32 in every Megatron and transformers model
-            values = {n: t if origins[n].endswith(".expert_bias") else cast(t, dtype) for n, t in values.items()}
+        family, document, origin = self._describe(saved, config_for(self._state, sources))
+        blueprint, values, origins, extras = Translator(self._state, where, options, self._notes).run(
+            family, document, origin, dtype
+        )
+        if self._state.multimodal:
+            self._notes.remark("The model is the language model. The vision tower and projector are kept beside it.")
         return Assembly(
             dtype,
             Tensors(values),
             blueprint,
-            extras=Tensors({name: cast(tensor, options.dtype or tensor.dtype) for name, tensor in extras.items()}),
+            extras=Tensors(extras),
             files=self._files(sources, blueprint),
             recipe=config_edits.to_bytes({"tensors": family.tensors, "transposed": family.transposed}),
-            origins={name: origins[name] for name in values},
+            origins={name: names.with_prefix(origin, self._state.multimodal) for name, origin in origins.items()},
         )
 
     def _describe(self, saved: Args, origin: Path | None) -> tuple[Family, Document, Path]:
@@ -95,86 +93,10 @@ class MegatronAssembler:
                 f"{self._where} has no training arguments. Pass --config with the model's folder or Hub id."
             )
         family = named_family(named) if named else configs.family_of_args(saved, self._where)
-        return family, configs.document_of(saved, family, self._where), self._where
-
-    def _sort(
-        self, tensors: dict[str, LazyTensor], family: Family
-    ) -> tuple[dict[str, LazyTensor], dict[str, LazyTensor]]:
-        """The model's tensors, and those that --extra sets aside."""
-        extras = {name: tensor for name, tensor in tensors.items() if not family.parts_of(name)}
-        if unknown := [name for name in extras if not is_named(name, self._options.extra)]:
-            raise ModelError(
-                f"{self._where} holds {some(unknown)}, which the family {family.model_type} does not know. Pass "
-                "another --family, or --extra PATTERN to keep what is no part of the model in a file beside it."
-            )
-        own = {name: tensor for name, tensor in tensors.items() if name not in extras}
-        checks.require_plain_floats(own, self._where)
-        return own, extras
-
-    def _vocabulary(self, tensors: dict[str, LazyTensor], saved: Args, document: Document) -> int:
-        if names.EMBEDDING not in tensors:
-            raise ModelError(f"{self._where} lacks {names.EMBEDDING}. Use another step, or --raw for what is there.")
-        rows, configured = tensors[names.EMBEDDING].shape[0], document.get("vocab_size")
-        size = true_size(saved, rows, self._options.vocab_size, configured, self._where)
-        if size < (least := least_size(saved, rows)):
-            self._notes.warn(f"--vocab-size {size} cuts off trained rows: by its arguments there were {least} or more.")
-        elif size < rows:
-            self._notes.remark(f"The vocabulary has {size} tokens; {rows - size} rows of padding are left out.")
-        return size
-
-    def _with_plain_norms(self, tensors: dict[str, LazyTensor], dtype: DType) -> dict[str, LazyTensor]:
-        if dtype != FLOAT32:
-            raise ModelError(
-                f"{self._where} has zero-centred norms ({ZERO_CENTRED}), which are stored less 1. "
-                "Adding that 1 would round them in 16 bits: pass --dtype fp32."
-            )
-        self._notes.remark("The norms are zero-centred, so 1 is added to their weights.")
-        return tensors | {
-            name: Computed(FLOAT32, tensor.shape, lambda weight: weight.float() + 1, tensor)
-            for name, tensor in tensors.items()
-            if name.endswith("norm.weight")
-        }
-
-    def _warn_of_doubts(self, saved: Args, args: Args, family: Family) -> None:
-        if "num_layers" not in saved:
-            self._notes.warn(
-                f"{self._where} has no training arguments, so only shapes were checked against the config: "
-                "not the heads, the RoPE base or the norms."
-            )
-        elif unrecorded := configs.unrecorded(saved, args, family):
-            self._notes.warn(
-                f"The config implies {some(unrecorded)}, which the arguments in {self._where} do not record. "
-                "Check that training used the same."
-            )
-        if factor := saved.get("moe_expert_capacity_factor"):
-            self._notes.warn(
-                f"With a moe_expert_capacity_factor of {factor}, Megatron drops the tokens that overflow an expert. "
-                "transformers drops none, so its logits differ."
-            )
-        if saved.get("spec"):
-            self._notes.warn(f"It was trained with --spec {saved['spec']}, whose code may differ from the family's.")
-        if caveat := checks.caveat(args):
-            self._notes.warn(caveat)
-
-    def _translate(
-        self, tensors: dict[str, LazyTensor], family: Family, args: Args, vocabulary: int
-    ) -> tuple[dict[str, LazyTensor], dict[str, str]]:
-        values: dict[str, LazyTensor] = {}
-        origins: dict[str, str] = {}
-        for name, tensor in tensors.items():
-            targets = family.parts_of(name)
-            try:
-                unpadded = narrow(tensor, 0, 0, vocabulary) if name in names.VOCABULARY else tensor
-                parts = fusions.split(name, unpadded, len(targets), family, args)
-            except (ValueError, LookupError) as error:
-                raise ModelError(
-                    f"{name} in {self._where} does not fit the config: {error}. Check --config."
-                ) from error
-            for target, part in zip(targets, parts, strict=True):
-                if target in values:
-                    raise ModelError(f"The family sends both {origins[target]} and {name} to {target}. Correct it.")
-                values[target], origins[target] = part, name
-        return values, origins
+        document = configs.document_of(saved, family, self._where)
+        if self._state.format == "modelscope":
+            document |= dict.fromkeys(("bos_token_id", "eos_token_id"), saved["eod_id"])
+        return family, document, self._where
 
     def _files(self, sources: Sources, blueprint: Blueprint) -> dict[str, bytes]:
         files = collect_side_files(sources.folders) | {"config.json": config_edits.to_bytes(blueprint.document)}

@@ -1,0 +1,144 @@
+"""What `reshard` makes of each kind of source."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+
+from zero2hf.api.opening import read_checkpoint
+from zero2hf.checkpoints.export import Export
+from zero2hf.checkpoints.megatron import names
+from zero2hf.checkpoints.megatron.copies import check_copies
+from zero2hf.checkpoints.megatron.folders import RELEASE
+from zero2hf.checkpoints.megatron.reader import read_megatron
+from zero2hf.checkpoints.megatron.state import State
+from zero2hf.checkpoints.trainers import Location
+from zero2hf.containers.files import absolute, read_json
+from zero2hf.errors import ModelError, UsageError
+from zero2hf.exports.megatron.padding import vocabulary_of
+from zero2hf.exports.megatron.planning import plan_megatron, plan_release, with_family
+from zero2hf.exports.modelscope import plan_modelscope, plan_modelscope_of_model
+from zero2hf.exports.resharded import Plan, Wish
+from zero2hf.models import hub, sources
+from zero2hf.models.completion import is_named
+from zero2hf.models.hf_model import HfModel
+from zero2hf.models.megatron.configs import fitting_families
+from zero2hf.models.megatron.family import BUILT_IN, Family, family_of_config, named_family
+from zero2hf.models.megatron.from_hf import to_megatron
+from zero2hf.models.megatron.meaning import meaning_of
+from zero2hf.models.megatron.to_hf import refuse_deepspeed_options
+from zero2hf.models.side_files import HUB_PATTERNS, collect_side_files
+from zero2hf.notes import Notes
+from zero2hf.options import Options
+from zero2hf.tensors import cast
+from zero2hf.text import some
+
+
+def _model_of_export(export: Export, options: Options, notes: Notes) -> HfModel:
+    if export.faults:
+        raise export.faults[0]
+    if export.model is None or export.adapters:
+        raise ModelError(f"{export.path} holds an adapter, which cannot be resharded. Merge it into its base.")
+    if options.merge_lora or options.prefix or options.vocab_size:
+        raise UsageError("--merge-lora, --prefix and --vocab-size are for training checkpoints. Leave them out.")
+    origin = export.config
+    if given := options.config or options.base:
+        origin = absolute(given)
+        origin = origin if os.path.isfile(origin) else hub.fetch_folder(given, HUB_PATTERNS, False) / "config.json"
+    if origin is None:
+        raise ModelError(f"{export.path} has no config.json. Pass --config with the model's folder or Hub id.")
+    if export.extras:
+        notes.warn(f"Left out, as no part of the model: {some(export.extras.tensors)}.")
+    files = collect_side_files([export.model.folder, origin.parent])
+    return HfModel(export.model.tensors, read_json(origin), origin, export.path, files)
+
+
+def _model_of_checkpoint(location: Location, options: Options, notes: Notes) -> HfModel:
+    reading = options if location.trainer.megatron else replace(options, family=None)
+    checkpoint, assembler = read_checkpoint(location, reading, notes)
+    assembly = assembler.assemble(checkpoint, need_model=True)
+    if assembly.adapters:
+        raise ModelError(f"{location.tag} holds an adapter, which cannot be resharded. Pass --merge-lora.")
+    if not (blueprint := assembly.blueprint) or not assembly.model:
+        raise ModelError(f"transformers has no class for the model in {location.tag}. Pass --import.")
+    if assembly.extras.values:
+        notes.warn(f"Left out, as no part of the model: {some(assembly.extras.values)}.")
+    files = {name: data for name, data in assembly.files.items() if name != "config.json"}
+    return HfModel(assembly.model.values, blueprint.document, blueprint.origin, location.tag, files)
+
+
+def _plan_of_model(model: HfModel, wish: Wish, options: Options, notes: Notes) -> Plan:
+    if wish.format == "vllm":
+        raise UsageError("--format vllm is not supported. Use torch_dist or torch.")
+    if wish.format == "modelscope":
+        return plan_modelscope_of_model(model, wish, options, notes)
+    return plan_release(to_megatron(model, options, notes), model.where, wish, options, notes)
+
+
+def _chosen(state: State, options: Options, notes: Notes) -> State:
+    """The tensors that are to be written, in their dtype."""
+    named = (name for name in state.tensors if is_named(name, options.extra))
+    if unwanted := [name for name in named if not any(family.parts_of(name) for family in BUILT_IN.values())]:
+        notes.warn(f"Left out, as no part of the model: {some(unwanted)}.")
+        found = state.read_extra_states()
+        whole_modules = tuple({name.partition(".")[0] + "." for name in unwanted} - {"decoder."})
+        kept = {key: values for key, values in found.items() if not key.startswith(whole_modules)}
+        state = replace(state, read_extra_states=lambda: kept)
+    tensors = {name: tensor for name, tensor in state.tensors.items() if name not in unwanted}
+    if dtype := options.dtype:
+        tensors = {name: t if name.endswith(".expert_bias") else cast(t, dtype) for name, t in tensors.items()}
+    return replace(state, tensors=tensors)
+
+
+def _family_and_vocabulary(
+    state: State, location: Location, options: Options, notes: Notes
+) -> tuple[Family | None, int | None]:
+    """Neither is needed, but the first is worth reporting and the second lets padding be cut."""
+    given = replace(options, config=options.config or options.base)
+    if origin := sources.Sources(location, given, None, None, notes).find_config():
+        document = read_json(origin)
+        is_known = options.family or document.get("model_type") in BUILT_IN
+        return family_of_config(document, origin, options.family) if is_known else None, sources.vocabulary_of(document)
+    fitting = (
+        [named_family(options.family)] if options.family else fitting_families(meaning_of(state.args, location.tag))
+    )
+    return fitting[0] if len(fitting) == 1 else None, None
+
+
+def _plan_of_state(state: State, location: Location, wish: Wish, options: Options, notes: Notes) -> Plan:
+    where = location.tag
+    refuse_deepspeed_options(options)
+    if names.EMBEDDING not in state.tensors:
+        raise ModelError(f"{where} lacks {names.EMBEDDING}. Use another step.")
+    state = _chosen(state, options, notes)
+    if state.format == "modelscope":
+        plan = plan_modelscope(state, where, wish, options, notes)
+    else:
+        family, tokens = _family_and_vocabulary(state, location, options, notes)
+        rows = state.tensors[names.EMBEDDING].shape[0]
+        vocabulary = vocabulary_of(state.args, rows, options.vocab_size, tokens, where, notes)
+        state.iteration = None if where.name == RELEASE else state.iteration
+        plan = plan_megatron(state, vocabulary, where, wish, options, notes)
+        plan = with_family(plan, family) if family else plan
+        if plan.iteration is not None:
+            notes.remark("Optimizer and RNG state are not carried over: load with --no-load-optim --no-load-rng.")
+    if not options.dry_run:
+        check_copies(state.copies, options.num_proc)
+    return plan
+
+
+def plan_resharding(source: Location | Export, wish: Wish, options: Options, notes: Notes) -> Plan:
+    if isinstance(source, Export):
+        return _plan_of_model(_model_of_export(source, options, notes), wish, options, notes)
+    if source.trainer.megatron and wish.format != "vllm":
+        state = read_megatron(source, options).state
+        wish = replace(wish, format=wish.format or state.format)
+        from_modelscope, to_modelscope = state.format == "modelscope", wish.format == "modelscope"
+        # Anything else needs a family, to translate the arguments or to stand in for them.
+        if from_modelscope == to_modelscope and (from_modelscope or "num_layers" in state.args):
+            return _plan_of_state(state, source, wish, options, notes)
+        wish = replace(wish, tp=wish.tp or state.layout.tp)
+    plan = _plan_of_model(_model_of_checkpoint(source, options, notes), wish, options, notes)
+    if plan.format in ("torch", "torch_dist"):
+        notes.remark("The result is a release: training from it starts at iteration 0, with a new optimizer.")
+    return plan

@@ -1,0 +1,88 @@
+"""Puts together what ranks hold under their own numbering, be it in files or in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from zero2hf.checkpoints.megatron import cuts, experts, names
+from zero2hf.checkpoints.megatron.arguments import Args, is_gated
+from zero2hf.checkpoints.megatron.state import Copy, State
+from zero2hf.containers.records import as_int
+from zero2hf.errors import CheckpointError
+from zero2hf.tensors import LazyTensor
+
+
+class Place(NamedTuple):
+    """Where one state dict lies in the whole model."""
+
+    tp_rank: int
+    expert_tp_rank: int = 0
+    ep_rank: int = 0
+    first_layer: int = 0
+
+
+def _is_whole_latent(name: str, part: LazyTensor, args: Args) -> bool:
+    if cuts.kind_of(name) is not cuts.Kind.LATENT:
+        return False
+    rows = args["q_lora_rank"] if "linear_q_" in name else args["kv_lora_rank"] + args["qk_pos_emb_head_dim"]
+    return bool(part.shape[0] == rows)
+
+
+class Slices:
+    """Fills `state`. What makes no sense raises one of `MALFORMED`."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._experts = as_int(state.args.get("num_experts") or 0) // state.layout.ep
+        self._slices: dict[str, dict[int, LazyTensor]] = {}
+
+    def global_name(self, name: str, place: Place) -> str:
+        if layer := names.LAYER.fullmatch(name):
+            name = names.in_layer(place.first_layer + int(layer[1]), layer[2])
+        if expert := names.EXPERT.fullmatch(name):
+            if int(expert[2]) >= self._experts:
+                raise ValueError(f"it holds {name}, but its arguments give each rank {self._experts} experts")
+            name = names.of_expert(expert[1], place.ep_rank * self._experts + int(expert[2]), expert[3])
+        return name
+
+    def add(self, tensors: Mapping[str, LazyTensor], place: Place) -> None:
+        """Of equal slices, the first one added is used."""
+        state = self._state
+        for key, stored in tensors.items():
+            if (form := experts.form_of_key(key)) != "sequential":
+                state.expert_form = form
+            for local, tensor in experts.as_sequential(key, stored, state.args, self._experts):
+                name = self.global_name(names.unfolded(local), place)
+                if names.unfolded(local) != local:
+                    state.folded.add(name)
+                index = place.expert_tp_rank if names.EXPERT.fullmatch(name) else place.tp_rank
+                if (used := self._slices.setdefault(name, {}).setdefault(index, tensor)) is not tensor:
+                    state.copies.append(Copy(name, used, tensor))
+
+    def _joined(self, name: str, firsts: Mapping[str, LazyTensor]) -> LazyTensor:
+        state, first, parts = self._state, firsts[name], self._slices[name]
+        ranks = state.expert_tp if names.EXPERT.fullmatch(name) else state.layout.tp
+        if parts.keys() != set(range(ranks)):
+            raise ValueError(f"it has {len(parts)} of the {ranks} slices of {name}")
+        if ranks == 1:
+            return first
+        if any((part.shape, part.dtype) != (first.shape, first.dtype) for part in parts.values()):
+            raise ValueError(f"its ranks hold {name} in different shapes or dtypes")
+        if cuts.kind_of(name) is None:
+            raise CheckpointError(
+                f"No rule says how {name} is cut over tensor-parallel ranks. Use a save in the torch_dist format."
+            )
+        if cut := cuts.cut_of(name, firsts, _is_whole_latent(name, first, state.args)):
+            return cut.joined([parts[rank] for rank in range(ranks)])
+        state.copies += [Copy(name, first, other) for other in parts.values() if other is not first]
+        return first
+
+    def finish(self) -> None:
+        state = self._state
+        firsts = {name: next(iter(parts.values())) for name, parts in self._slices.items()}
+        state.tensors = {name: self._joined(name, firsts) for name in firsts}
+        state.layer_spec = "te" if any(map(names.LAYER.fullmatch, state.folded)) else "local"
+        for name in filter(names.LAYER.fullmatch, firsts):
+            if name.endswith("linear_fc1.weight") and (cuts.fc1_sections(name, firsts) == 2) != is_gated(state.args):
+                raise ValueError(f"the shape of {name} contradicts what its arguments say about a gated MLP")

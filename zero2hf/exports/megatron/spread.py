@@ -1,0 +1,116 @@
+"""How the output is spread over ranks: from the user's wish and the source, checked against the model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from zero2hf import limits
+from zero2hf.checkpoints.megatron import cuts, names
+from zero2hf.checkpoints.megatron.arguments import Args
+from zero2hf.checkpoints.megatron.folders import Layout
+from zero2hf.checkpoints.megatron.state import State
+from zero2hf.errors import ModelError, UsageError
+from zero2hf.exports.resharded import Wish
+from zero2hf.models.divisors import require_divisor
+
+_UNEVEN = "Or give each stage's layers with --num-layers-per-pp-rank."
+
+
+@dataclass(frozen=True)
+class Spread:
+    layout: Layout
+    expert_tp: int
+    layers_per_stage: tuple[int, ...]  # in the order of the layers, virtual stages included
+
+    @property
+    def vpp(self) -> int:
+        return len(self.layers_per_stage) // self.layout.pp
+
+    def ranks_of_a_stage(self) -> Iterator[tuple[int, int]]:
+        """The tensor and expert ranks that occur together. Attention and experts count the same processes."""
+        processes = range(math.lcm(self.layout.tp, self.expert_tp * self.layout.ep))
+        pairs = {(process % self.layout.tp, process // self.expert_tp % self.layout.ep) for process in processes}
+        return iter(sorted(pairs, key=lambda pair: pair[::-1]))
+
+
+def _listed_stages(counts: tuple[int, ...], pp: int, vpp: int | None, layers: int) -> tuple[int, ...]:
+    if sum(counts) != layers:
+        raise UsageError(f"--num-layers-per-pp-rank adds up to {sum(counts)}, but the model has {layers} layers.")
+    vpp = vpp or 1
+    if len(counts) == pp * vpp:
+        return counts
+    if len(counts) != pp:
+        virtual = f", or {pp * vpp}, one for each virtual stage" if vpp > 1 else ""
+        raise UsageError(f"--num-layers-per-pp-rank has {len(counts)} numbers. At --pp {pp}, give {pp}{virtual}.")
+    each_virtual_stage = "Or give a number for each virtual stage."
+    require_divisor("--vpp", vpp, {f"layers on stage {s}": n for s, n in enumerate(counts) if n}, each_virtual_stage)
+    return tuple(count // vpp for count in counts) * vpp
+
+
+def _stages(state: State, wish: Wish, layers: int) -> tuple[int, tuple[int, ...]]:
+    had, listed = state.layers_per_stage, wish.num_layers_per_pp_rank
+    had_vpp = len(had) // state.layout.pp if had else 1
+    if listed:
+        pp = wish.pp or max(1, len(listed) // (wish.vpp or 1))
+        return pp, _listed_stages(tuple(listed), pp, wish.vpp, layers)
+    pp = wish.pp or state.layout.pp
+    vpp = wish.vpp or (had_vpp if pp > 1 else 1)
+    if had and (pp, vpp) == (state.layout.pp, had_vpp):
+        return pp, had
+    require_divisor("--pp", pp, {"num_layers": layers}, _UNEVEN)
+    require_divisor("--vpp", vpp, {"layers for each stage": layers // pp}, _UNEVEN)
+    return pp, (layers // (pp * vpp),) * (pp * vpp)
+
+
+def _cut_lengths(state: State, args: Args, layer_spec: str, tp: int) -> tuple[dict[str, int], dict[str, int]]:
+    """What TP must divide, and what expert TP must."""
+    dense = {name: args[name] for name in ("num_attention_heads",) if args.get(name)}
+    if (groups := args.get("num_query_groups")) and tp % groups:  # at a multiple, Megatron cuts inside a group
+        dense["num_query_groups"] = groups
+    experts: dict[str, int] = {}
+    for name, tensor in state.tensors.items():
+        has_rule = name not in names.VOCABULARY and cuts.kind_of(name)
+        if has_rule and (cut := cuts.cut_of(name, state.tensors, whole_latents=layer_spec == "te")):
+            lengths = experts if names.EXPERT.fullmatch(name) else dense
+            lengths[f"{names.with_prefix(name, state.multimodal)}, with a width"] = cut.length(tensor)
+    return dense, experts
+
+
+def _require_fit(spread: Spread, state: State, args: Args, layer_spec: str) -> None:
+    tp, pp, ep = spread.layout
+    if spread.vpp > 1 and pp == 1:
+        raise UsageError("Virtual stages need a pipeline. Raise --pp, or leave out --vpp.")
+    if ep > 1 and not args.get("num_experts"):
+        raise UsageError("The model has no experts, so --ep must be 1.")
+    require_divisor("--ep", ep, {"num_experts": args.get("num_experts") or 1})
+    if max(tp, spread.expert_tp) == 1:
+        return
+    try:
+        dense, experts = _cut_lengths(state, args, layer_spec, tp)
+    except ValueError as error:
+        raise ModelError(f"The model cannot be cut: {error}. Use --tp 1.") from error
+    if spread.expert_tp == tp:
+        require_divisor("--tp", tp, dense | experts, "--etp cuts the experts otherwise." if experts else "")
+    else:
+        require_divisor("--tp", tp, dense)
+        require_divisor("--etp", spread.expert_tp, experts)
+
+
+def choose_spread(state: State, args: Args, wish: Wish, layer_spec: str) -> Spread:
+    """`args` are the source's, as `meaning_of` gives them."""
+    if max(wish.tp or 1, wish.pp or 1, wish.ep or 1, wish.etp or 1, wish.vpp or 1) > limits.RANKS:
+        raise UsageError(f"No parallel size can exceed {limits.RANKS:,}. Give a smaller one.")
+    layers = len({match[1] for name in state.tensors if (match := names.LAYER.fullmatch(name))})
+    pp, layers_per_stage = _stages(state, wish, layers)
+    tp = wish.tp or state.layout.tp
+    if not args.get("num_experts") and wish.etp not in (None, 1, tp):
+        raise UsageError("The model has no experts, so --etp does not apply. Leave it out.")
+    # Megatron's default follows TP, and so does ours unless the source had departed from it.
+    expert_tp = wish.etp or (tp if state.expert_tp == state.layout.tp else state.expert_tp)
+    spread = Spread(
+        Layout(tp, pp, wish.ep or state.layout.ep), expert_tp if args.get("num_experts") else tp, layers_per_stage
+    )
+    _require_fit(spread, state, args, layer_spec)
+    return spread
