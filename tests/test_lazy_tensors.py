@@ -4,6 +4,7 @@ import math
 import random
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from zero2hf.engine.memory import load_tensors
 from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import all_finite
 from zero2hf.tensors import DType, lazy
+from zero2hf.tensors.bits import bits_of
 
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
@@ -138,11 +140,14 @@ class Recorder:
     def __init__(self):
         self.reads = set()
 
-    def read(self, read):
+    def read(self, read, out):
         self.reads.add(read)
         assert all(read.offset + read.nbytes <= storage.nbytes for storage in read.storages)
         parts = (storage.file.path.read_bytes()[read.offset :][: read.nbytes] for storage in read.storages)
-        return memoryview(bytearray(b"".join(parts)))
+        out[:] = b"".join(parts)
+
+    def borrow(self, nbytes):
+        return nullcontext(memoryview(bytearray(b"\xa5" * nbytes)))
 
     def whole(self, tensor):
         return tensor.load(0, tensor.numel, self).view(tensor.shape)
@@ -159,7 +164,7 @@ def test_any_span_of_any_composition_is_what_torch_gives(tmp_path, monkeypatch, 
             start, stop = sorted(maker.random.sample(range(tensor.numel + 1), 2))
             dtype, loader = maker.random.choice(FLOATS), Recorder()
             guarded = torch.full((stop - start + 4,), 7, dtype=dtype)
-            tensor.fill(start, guarded[2:-2], loader)
+            lazily.cast(tensor, DType.of(dtype)).fill(start, bits_of(guarded[2:-2]), loader)
             assert bits(guarded[2:-2]) == bits(dense(real).view(-1)[start:stop].to(dtype)), seed
             assert guarded[:2].tolist() == guarded[-2:].tolist() == [7, 7], seed
             assert loader.reads == set(tensor.reads(start, stop)), seed

@@ -60,6 +60,12 @@ def same_values(left: LazyTensor, right: LazyTensor) -> bool:
         return not any(_gap(left, right, s, min(s + BLOCK_ELEMENTS, left.numel), reader).elements for s in starts)
 
 
+def same_bits(left: LazyTensor, right: LazyTensor, start: int, stop: int, reader: Reader) -> bool:
+    """Of a span that is not empty. It needs torch only if a tensor does."""
+    with left.borrowed(start, stop, reader) as ours, right.borrowed(start, stop, reader) as theirs:
+        return left.dtype == right.dtype and bool((ours == theirs).all())
+
+
 def share_differing(left: LazyTensor, right: LazyTensor) -> float:
     """Of a sample from the middle, allowing for either side having been rounded to 16 bits."""
     import torch

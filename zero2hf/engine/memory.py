@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from zero2hf.engine.blocks import Block, for_each_block
+from zero2hf.engine.pool import load_torch
 from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import FiniteCheck
 from zero2hf.tensors import LazyTensor
+from zero2hf.tensors.bits import bits_of
 
 if TYPE_CHECKING:
     import torch
@@ -20,19 +22,17 @@ def load_tensors(
     """Tied names share one result. Every storage that was touched has passed its CRC on return."""
     import torch
 
+    load_torch()
     first_names = {tensor: name for name, tensor in reversed(list(tensors.items()))}
     distinct = list(first_names)
     flat = [torch.empty(tensor.numel, dtype=tensor.dtype.as_torch, device="cpu") for tensor in distinct]
-    in_inference_mode = torch.is_inference_mode_enabled()  # it is per thread, and `flat` was made under it
 
     def load_block(block: Block) -> None:
         tensor = distinct[block.number]
-        with torch.inference_mode(in_inference_mode):
-            out = flat[block.number][block.start : block.stop]
-            tensor.fill(block.start, out, reader)
-            if finite:
-                data = out.view(torch.uint8).numpy().data
-                finite.examine(first_names[tensor], tensor, block.start, data, reader)
+        out = bits_of(flat[block.number])[block.start : block.stop]
+        tensor.fill(block.start, out, reader)
+        if finite:
+            finite.examine(first_names[tensor], tensor, block.start, out.data.cast("B"), reader)
 
     with reader, (finite or FiniteCheck()).blaming_damage(reader):
         for_each_block(distinct, reader, load_block)

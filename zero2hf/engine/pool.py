@@ -3,33 +3,43 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
+from types import ModuleType
 from typing import TypeVar
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
+THREADS = 16  # however few the cores: storage is slow to answer, not to deliver
+_POLL_SECONDS = 0.02
+_torch: ModuleType | None = None  # not from `sys.modules`, where it appears while it is still being imported
+
 
 def default_threads() -> int:
-    """At least a few, so that waiting for storage overlaps with work."""
+    return THREADS
+
+
+def busy_threads() -> int:
+    """How many keep the cores busy while storage answers at once. More would only contend for the GIL."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(16, max(4, cpus))
+    return cpus + 2
 
 
 def load_torch() -> None:
     """Call this before running tasks that use torch, so that its own threads can be held back meanwhile."""
-    import torch  # noqa: F401
+    global _torch
+    import torch
+
+    _torch = torch
 
 
 @contextmanager
 def _torch_on_one_thread() -> Iterator[None]:
     """Blocks are the unit of parallelism; a team of torch's threads for each would only contend."""
-    torch = sys.modules.get("torch")
-    if torch is None:
+    if (torch := _torch) is None:
         yield
         return
     before = torch.get_num_threads()
@@ -40,10 +50,13 @@ def _torch_on_one_thread() -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def run_all(work: Callable[[Task], None], tasks: Iterable[Task], threads: int) -> None:
+def run_all(
+    work: Callable[[Task], None], tasks: Iterable[Task], threads: int, is_waiting: Callable[[], bool] = lambda: True
+) -> None:
     """Draw tasks lazily and stop at the first failure. No thread outlives the call, even on Ctrl-C.
 
-    An executor's `map` would create every task up front, and there may be millions.
+    An executor's `map` would create every task up front, and there may be millions. Threads beyond
+    `busy_threads` start only once `is_waiting` says that the work is waiting for storage.
     """
     pending = iter(tasks)
     lock, stop = threading.Lock(), threading.Event()
@@ -69,9 +82,12 @@ def run_all(work: Callable[[Task], None], tasks: Iterable[Task], threads: int) -
                 running -= 1
                 changed.notify_all()
 
+    at_once = busy_threads()
     with _torch_on_one_thread():
         try:
-            for _ in range(threads):
+            for started in range(threads):
+                while started >= at_once and not is_waiting() and not stop.wait(_POLL_SECONDS):
+                    pass
                 if not stop.is_set():
                     threading.Thread(target=drain, name="zero2hf").start()
             stop.wait()

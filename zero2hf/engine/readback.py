@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
 from pathlib import Path
 
 from zero2hf.containers.files import opened, read_at, whole_file
@@ -12,6 +11,7 @@ from zero2hf.engine.blocks import Block, for_each_block
 from zero2hf.engine.checksums import RunningCrc
 from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import block_bytes
+from zero2hf.engine.write_back import release
 from zero2hf.tensors import Read
 
 
@@ -33,9 +33,7 @@ def holds(path: Path, layout: FileLayout, threads: int) -> bool:
         crcs[block.number].add(within, memoryview(wanted))
 
     with opened(path) as (_, stream), Reader(threads) as reader:
-        if hasattr(os, "posix_fadvise"):  # ask the disk, not the cache
-            with suppress(OSError):
-                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        release(stream.fileno())  # ask the disk, not the cache
         try:
             for_each_block([placement.tensor for placement in layout.placements], reader, compare)
         except _Differs:

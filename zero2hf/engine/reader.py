@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from zero2hf.containers.bundle import read_storage
 from zero2hf.containers.files import damaged
 from zero2hf.engine.checksums import Run, RunningCrc
 from zero2hf.engine.descriptors import Descriptors, require_unchanged
-from zero2hf.engine.pool import default_threads, run_all
+from zero2hf.engine.pool import Task, default_threads, run_all
 from zero2hf.engine.progress import Advance
 from zero2hf.errors import CheckpointError
 from zero2hf.tensors import BLOCK_ELEMENTS, LazyTensor, Read, Storage
@@ -19,6 +22,8 @@ if TYPE_CHECKING:
     import torch
 
 BLOCK_BYTES = 4 * BLOCK_ELEMENTS
+_READS_IN_FLIGHT = 8  # for each thread, on slow storage
+_MOST_HELPERS = 112
 _WHOLE_TENSORS_BYTES = 64 * 2**20
 _WHOLE_TENSORS_MOST = 64
 _WHOLE_TENSORS_KEPT = 8  # however large: one block of a merge needs several at once
@@ -37,11 +42,14 @@ class Reader:
         """`every_byte` is told of each read, and makes the reader keep track of storages without a CRC too."""
         self._every_byte = every_byte
         self.threads = threads or default_threads()
+        self.fans_out = True  # whether helper threads may call `_read_part` for some ranks of a read
         self._checksums = checksums
         self._descriptors = Descriptors()
         self._crcs: dict[Storage, RunningCrc] = {}
         self._sound: set[Storage] = set()
         self._local = _Buffers()
+        self._spare: list[memoryview] = []
+        self._helpers = self._new_helpers()
         self._whole: OrderedDict[LazyTensor, torch.Tensor] = OrderedDict()
         self._whole_lock = threading.RLock()
 
@@ -53,9 +61,32 @@ class Reader:
 
     def close(self) -> None:
         """Let go of files and memory. The reader stays usable, and remembers what it has checked."""
+        self._helpers.shutdown()
+        self._helpers = self._new_helpers()
         self._descriptors.close()
         self._whole.clear()
+        self._spare.clear()
         self._local = _Buffers()
+
+    def _new_helpers(self) -> ThreadPoolExecutor:
+        """Its threads start when they are first needed. Each may hold a file open."""
+        return ThreadPoolExecutor(max(1, min(_MOST_HELPERS, self._descriptors.capacity)), "zero2hf-read")
+
+    def run(self, work: Callable[[Task], None], tasks: Iterable[Task]) -> None:
+        """Run tasks that read through this reader, on as many of its threads as the storage calls for."""
+        run_all(work, tasks, self.threads, self._descriptors.are_slow)
+
+    @contextmanager
+    def borrow(self, nbytes: int) -> Iterator[memoryview]:
+        """The memory that was given back last, which is the likeliest to be in cache."""
+        try:
+            memory = self._spare.pop()
+        except IndexError:
+            memory = memoryview(b"")
+        if len(memory) < nbytes:
+            memory = memoryview(bytearray(nbytes))
+        yield memory[:nbytes]
+        self._spare.append(memory)
 
     def buffer(self, use: str, nbytes: int) -> memoryview:
         """This thread's memory for one purpose, reused because fresh pages cost more than a read."""
@@ -64,9 +95,10 @@ class Reader:
             buffers[use] = memoryview(bytearray(nbytes))
         return buffers[use][:nbytes]
 
-    def read(self, read: Read) -> memoryview:
+    def read(self, read: Read, out: memoryview | None = None) -> memoryview:
+        """Without `out`, the bytes are valid until this thread's next read."""
         count, nbytes = len(read.storages), read.nbytes
-        out = self.buffer("read", count * nbytes)
+        out = self.buffer("read", count * nbytes) if out is None else out
         if self._local.prefetched and (ahead := self._local.prefetched.get(read)):
             import numpy
 
@@ -78,13 +110,28 @@ class Reader:
         return out
 
     def _perform(self, read: Read, out: memoryview) -> None:
-        for index, storage in enumerate(read.storages):
-            if read.offset + read.nbytes > storage.nbytes:
+        count = len(read.storages)
+        if count == 1 or not (self.fans_out and self._descriptors.are_slow()):
+            self._read_parts(read, range(count), out)
+            return
+        lanes = [range(first, count, _READS_IN_FLIGHT) for first in range(min(count, _READS_IN_FLIGHT))]
+        helped = [self._helpers.submit(self._read_parts, read, lane, out) for lane in lanes[1:]]
+        try:
+            self._read_parts(read, lanes[0], out)
+        finally:
+            wait(helped)  # they write into `out`
+        for future in helped:
+            future.result()
+
+    def _read_parts(self, read: Read, indices: range, out: memoryview) -> None:
+        storages, offset, nbytes = read
+        for index in indices:
+            if offset + nbytes > (storage := storages[index]).nbytes:
                 raise damaged(storage.file.path, f"{storage.name} is shorter than the other ranks'")
-            self._read_part(storage, read.offset, out[index * read.nbytes : (index + 1) * read.nbytes])
+            self._read_part(storage, offset, out[index * nbytes : (index + 1) * nbytes])
 
     def _read_part(self, storage: Storage, offset: int, out: memoryview) -> None:
-        self._descriptors.read_into(storage.file, storage.offset + offset, out)
+        read_storage(storage.file, storage, offset, out, self._descriptors.read_into)
         self._record(storage, offset, out)
 
     def _record(self, storage: Storage, offset: int, data: memoryview) -> None:
@@ -156,7 +203,7 @@ class Reader:
             except CheckpointError as error:
                 failed[read.storages[0]] = error
 
-        run_all(fill_gap, gaps(), self.threads)
+        self.run(fill_gap, gaps())
         for file in list(self._descriptors.seen):  # first, since a file being rewritten fails its CRC too
             try:
                 require_unchanged(file)

@@ -10,18 +10,17 @@ from zero2hf.engine.reader import Reader
 from zero2hf.errors import CheckpointError
 from zero2hf.notes import Notes
 from zero2hf.tensors import DType, LazyTensor, Storage, Stored
+from zero2hf.tensors.bits import bits_in
 from zero2hf.tensors.lazy import Cast
 from zero2hf.text import count, some
 
 
 def block_bytes(tensor: LazyTensor, start: int, stop: int, reader: Reader) -> memoryview:
-    """Valid until this thread next uses `reader`. A plain copy needs no torch."""
+    """Valid until this thread next uses `reader`. A plain copy needs not even NumPy."""
     if isinstance(tensor, Stored):
         return reader.read(next(tensor.reads(start, stop)))
-    import torch
-
     data = reader.buffer("block", (stop - start) * tensor.dtype.itemsize)
-    tensor.fill(start, torch.frombuffer(data, dtype=tensor.dtype.as_torch), reader)
+    tensor.fill(start, bits_in(data, tensor.dtype), reader)
     return data
 
 

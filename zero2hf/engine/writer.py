@@ -10,14 +10,14 @@ from pathlib import Path
 from zero2hf.containers.layout import FileLayout, Placement
 from zero2hf.engine.blocks import Block, for_each_block, known_crc
 from zero2hf.engine.checksums import RunningCrc
-from zero2hf.engine.pool import run_all
+from zero2hf.engine.pool import load_torch, run_all
 from zero2hf.engine.progress import Advance
 from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import FiniteCheck, block_bytes
+from zero2hf.engine.write_back import WriteBack, release
 from zero2hf.errors import OutputError
 
 STAGING_NAME = ".zero2hf-partial"
-_WORTH_FLUSHING = 2**18
 
 
 @contextmanager
@@ -46,10 +46,12 @@ def _write_at(descriptor: int, offset: int, data: bytes | memoryview) -> None:
     rest = memoryview(data)
     while rest:
         rest = rest[os.pwrite(descriptor, rest, offset + len(data) - len(rest)) :]
-    if len(data) >= _WORTH_FLUSHING and hasattr(os, "posix_fadvise"):
-        # Starts write-back now; otherwise the final sync takes as long as all that came before.
-        with suppress(OSError):
-            os.posix_fadvise(descriptor, offset, len(data), os.POSIX_FADV_DONTNEED)
+
+
+def _settle(path: Path) -> None:
+    with _descriptor(path, os.O_WRONLY) as descriptor:
+        getattr(os, "fdatasync", os.fsync)(descriptor)
+        release(descriptor)
 
 
 def sync_folder(folder: Path) -> None:
@@ -79,6 +81,9 @@ class FileWriter:
         self._files, self._reader, self._finite, self._advance = files, reader, finite, advance
         self.placed = [(path, placement) for path, layout in files.items() for placement in layout.placements]
         self.tensors = [placement.tensor for _, placement in self.placed]
+        if any(tensor.needs_torch for tensor in self.tensors):
+            load_torch()
+        self._write_back = WriteBack(_settle)
         self._of_files = {path: RunningCrc() for path in files if checksum}
         self._of_members = {
             (path, offset): RunningCrc()
@@ -101,6 +106,7 @@ class FileWriter:
                 if path in self._of_files:
                     self._of_files[path].add(offset, memoryview(data))
                 _write_at(descriptor, offset, data)
+                self._write_back.wrote(path, descriptor, offset, len(data))
             if sync:
                 os.fsync(descriptor)
 

@@ -12,7 +12,6 @@ from zero2hf.checkpoints.hf_folder import MODEL_ENTRIES, find_entry
 from zero2hf.containers.layout import FileLayout
 from zero2hf.engine.blocks import storages_of
 from zero2hf.engine.descriptors import require_unchanged
-from zero2hf.engine.pool import load_torch
 from zero2hf.engine.progress import progress
 from zero2hf.engine.publishing import clear_leftovers, keeping_its_age, require_space, staging_in
 from zero2hf.engine.reader import Reader
@@ -93,7 +92,6 @@ class Exporter(ExitStack):
         files = {staging / name: layout for each, staging in staged for name, layout in each.folder.weights.items()}
         finite = FiniteCheck(assembly.buffers, self._options.allow_nonfinite)
         total = sum(layout.streamed for layout in files.values())
-        load_torch()
         with (
             Reader(self._options.num_proc) as reader,
             progress("Writing", total, self._options.shows_progress) as advance,

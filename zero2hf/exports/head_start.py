@@ -6,6 +6,7 @@ training names are right. What was written is used only if the checked plan turn
 
 from __future__ import annotations
 
+import importlib
 import shutil
 import sys
 import threading
@@ -19,7 +20,7 @@ from zero2hf.engine.pool import load_torch
 from zero2hf.engine.progress import Advance
 from zero2hf.engine.publishing import move_into_place
 from zero2hf.engine.reader import Reader
-from zero2hf.engine.values import FiniteCheck
+from zero2hf.engine.values import FiniteCheck, all_finite
 from zero2hf.engine.writer import write_files
 from zero2hf.exports.weight_files import model_files
 from zero2hf.models import raw
@@ -34,6 +35,14 @@ _SWITCH_SECONDS = 1e-4  # importing holds the GIL; by default each of a block's 
 
 class _Cancelled(Exception):
     pass
+
+
+class _GiveUpUnlessFinite(FiniteCheck):
+    """Saying what is wrong takes torch."""
+
+    def examine(self, name: str, tensor: LazyTensor, start: int, data: memoryview, reader: Reader) -> None:
+        if not all_finite(data, tensor.dtype):
+            raise _Cancelled
 
 
 def import_is_pending() -> bool:
@@ -75,7 +84,10 @@ class HeadStart:
         self._advance: Advance | None = None
         self._cancelled, self._ended = False, threading.Event()
         self._interval = sys.getswitchinterval()
-        load_torch()
+        # Two threads that import one package can each be handed it half made, so these come first.
+        importlib.import_module("numpy")
+        if any(placement.tensor.needs_torch for layout in self._files.values() for placement in layout.placements):
+            load_torch()
         sys.setswitchinterval(_SWITCH_SECONDS)
         threading.Thread(target=self._write, args=(threads,), name="zero2hf-head-start").start()
 
@@ -84,7 +96,7 @@ class HeadStart:
         try:
             with suppress(Exception), Reader(threads) as reader:
                 files = {self._folder / name: layout for name, layout in self._files.items()}
-                self._crcs = write_files(files, reader, FiniteCheck(), self._count, checksum=True)
+                self._crcs = write_files(files, reader, _GiveUpUnlessFinite(), self._count, checksum=True)
         finally:
             self._ended.set()
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from zero2hf.tensors import lazy
+from zero2hf.tensors.bits import Bits, as_tensor
 from zero2hf.tensors.dtypes import FLOAT32, DType
 from zero2hf.tensors.lazy import LazyTensor, Loader
 from zero2hf.tensors.storage import Read
@@ -25,14 +26,17 @@ class Constant(LazyTensor):
     __slots__ = ("value",)
 
     def __init__(self, dtype: DType, shape: Sequence[int], value: float = 0) -> None:
-        super().__init__(dtype, shape)
+        super().__init__(dtype, shape, needs_torch=bool(value))
         self.value = value
 
     def reads(self, start: int, stop: int) -> Iterator[Read]:
         return iter(())
 
-    def fill(self, start: int, out: torch.Tensor, loader: Loader) -> None:
-        out.fill_(out.new_full((), self.value, dtype=self.dtype.as_torch))
+    def fill(self, start: int, out: Bits, loader: Loader) -> None:
+        if self.needs_torch:
+            as_tensor(out, self.dtype).fill_(self.value)
+        else:
+            out[:] = 0
 
 
 class Computed(LazyTensor):
@@ -49,9 +53,9 @@ class Computed(LazyTensor):
     def reads(self, start: int, stop: int) -> Iterator[Read]:
         return _all_reads(self.inputs)
 
-    def fill(self, start: int, out: torch.Tensor, loader: Loader) -> None:
+    def fill(self, start: int, out: Bits, loader: Loader) -> None:
         result = self.function(*map(loader.whole, self.inputs)).to(self.dtype.as_torch)
-        out.copy_(result.reshape(self.numel)[start : start + len(out)])
+        as_tensor(out, self.dtype).copy_(result.reshape(self.numel)[start : start + len(out)])
 
 
 class RowWise(LazyTensor):
@@ -78,14 +82,14 @@ class RowWise(LazyTensor):
         for first, last in self._row_ranges(start, stop):
             yield from self.source.reads(first * self._width, last * self._width)
 
-    def fill(self, start: int, out: torch.Tensor, loader: Loader) -> None:
+    def fill(self, start: int, out: Bits, loader: Loader) -> None:
         small = [loader.whole(tensor).float() for tensor in self.small]
-        stop, width = start + len(out), self._width
+        stop, width, values = start + len(out), self._width, as_tensor(out, FLOAT32)
         for first, last in self._row_ranges(start, stop):
             rows = self.source.load(first * width, last * width, loader, FLOAT32.as_torch)
             result = self.function(rows.view(-1, width), slice(first, last), *small).view(-1)
             low, high = max(start, first * width), min(stop, last * width)
-            out[low - start : high - start].copy_(result[low - first * width : high - first * width])
+            values[low - start : high - start].copy_(result[low - first * width : high - first * width])
 
 
 class ColumnNorms(LazyTensor):
@@ -100,7 +104,7 @@ class ColumnNorms(LazyTensor):
     def reads(self, start: int, stop: int) -> Iterator[Read]:
         return _all_reads([self.source])
 
-    def fill(self, start: int, out: torch.Tensor, loader: Loader) -> None:
+    def fill(self, start: int, out: Bits, loader: Loader) -> None:
         import torch
 
         squares = torch.zeros(self.numel, dtype=torch.float64, device="cpu")
@@ -108,4 +112,4 @@ class ColumnNorms(LazyTensor):
         for first in range(0, self.source.numel, step):
             rows = self.source.load(first, min(first + step, self.source.numel), loader, torch.float64)
             squares += rows.view(-1, self.numel).square_().sum(0)
-        out.copy_(squares.sqrt().float()[start : start + len(out)])
+        as_tensor(out, FLOAT32).copy_(squares.sqrt().float()[start : start + len(out)])

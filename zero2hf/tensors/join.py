@@ -6,15 +6,13 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from zero2hf.tensors.bits import Bits, as_strided, converts_with_torch
 from zero2hf.tensors.dtypes import widest
-from zero2hf.tensors.lazy import LazyTensor, Loader
+from zero2hf.tensors.lazy import LazyTensor, Loader, cast
 from zero2hf.tensors.storage import Read
 from zero2hf.tensors.view import reshape
-
-if TYPE_CHECKING:
-    import torch
 
 
 class _Piece(NamedTuple):
@@ -35,7 +33,10 @@ class Join(LazyTensor):
         if any(len(p.shape) <= axis or (p.shape[:axis], p.shape[axis + 1 :]) != (before, after) for p in parts):
             raise ValueError(f"cannot join the shapes {sorted({p.shape for p in parts})} on axis {axis}")
         length = sum(part.shape[axis] for part in parts)
-        super().__init__(widest({part.dtype for part in parts}), (*before, length, *after))
+        dtypes = {part.dtype for part in parts}
+        dtype = widest(dtypes)
+        needs_torch = any(p.needs_torch for p in parts) or any(converts_with_torch(each, dtype) for each in dtypes)
+        super().__init__(dtype, (*before, length, *after), needs_torch)
         self.axis, self.parts = axis, tuple(part for part in parts if part.numel)
         self.is_uniform = self.numel > 0 and all(part.dtype == self.dtype for part in self.parts)
         self._edges = [0, *accumulate(math.prod(part.shape[axis:]) for part in self.parts)]
@@ -51,14 +52,14 @@ class Join(LazyTensor):
         for piece in self._pieces(start, stop):
             yield from piece.part.reads(piece.source, piece.source + piece.rows * piece.width)
 
-    def fill(self, start: int, out: torch.Tensor, loader: Loader) -> None:
+    def fill(self, start: int, out: Bits, loader: Loader) -> None:
         for part, source, target, rows, width in self._pieces(start, start + len(out)):
-            rest = out[target - start :]
+            widened, rest = cast(part, self.dtype), out[target - start :]
             if rows == 1:
-                part.fill(source, rest[:width], loader)
+                widened.fill(source, rest[:width], loader)
             else:
-                band = part.load(source, source + rows * width, loader, out.dtype)
-                rest.as_strided((rows, width), (self._edges[-1], 1)).copy_(band.view(rows, width))
+                with widened.borrowed(source, source + rows * width, loader) as band:
+                    as_strided(rest, (rows, width), (self._edges[-1], 1))[:] = band.reshape(rows, width)
 
     def _pieces(self, start: int, stop: int) -> Iterator[_Piece]:
         edges, row_length = self._edges, self._edges[-1]

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Protocol
 
+from zero2hf.tensors.bits import Bits, as_tensor, bits_in, bits_of, convert, converts_with_torch
 from zero2hf.tensors.dtypes import DType
 from zero2hf.tensors.storage import Read
 
@@ -22,8 +24,11 @@ BLOCK_ELEMENTS = 2**20
 class Loader(Protocol):
     """What the engine offers a tensor that is being filled."""
 
-    def read(self, read: Read) -> memoryview:
-        """The bytes, valid until the next call."""
+    def read(self, read: Read, out: memoryview) -> object:
+        """Put the bytes into `out`, which has just their length."""
+
+    def borrow(self, nbytes: int) -> AbstractContextManager[memoryview]:
+        """Memory for the length of a `with`."""
 
     def whole(self, tensor: LazyTensor) -> torch.Tensor:
         """All of a small tensor that many blocks need. It is shared: do not change it."""
@@ -35,10 +40,10 @@ class LazyTensor(ABC):
     Two names are tied exactly when they map to the same object.
     """
 
-    __slots__ = ("dtype", "numel", "shape")
+    __slots__ = ("dtype", "needs_torch", "numel", "shape")
 
-    def __init__(self, dtype: DType, shape: Sequence[int]) -> None:
-        self.dtype = dtype
+    def __init__(self, dtype: DType, shape: Sequence[int], needs_torch: bool = True) -> None:
+        self.dtype, self.needs_torch = dtype, needs_torch
         self.shape: Shape = tuple(shape)
         self.numel = math.prod(self.shape)
 
@@ -51,18 +56,26 @@ class LazyTensor(ABC):
         """The reads that filling the span [start, stop) makes. The span is not empty."""
 
     @abstractmethod
-    def fill(self, start: int, out: torch.Tensor, loader: Loader) -> None:
-        """Put the span that begins at `start` into `out`, which is flat, contiguous and not empty.
+    def fill(self, start: int, out: Bits, loader: Loader) -> None:
+        """Put the span that begins at `start` into `out`, which is not empty."""
 
-        `out` may have another dtype; each value is then rounded once.
-        """
+    @contextmanager
+    def borrowed(self, start: int, stop: int, loader: Loader) -> Iterator[Bits]:
+        """A span that is not empty, in memory that the caller may change."""
+        with loader.borrow((stop - start) * self.dtype.itemsize) as data:
+            bits = bits_in(data, self.dtype)
+            self.fill(start, bits, loader)
+            yield bits
 
     def load(self, start: int, stop: int, loader: Loader, dtype: torch.dtype | None = None) -> torch.Tensor:
         import torch
 
         out = torch.empty(stop - start, dtype=dtype or self.dtype.as_torch, device="cpu")
-        if stop > start:
-            self.fill(start, out, loader)
+        if stop > start and out.dtype == self.dtype.as_torch:
+            self.fill(start, bits_of(out), loader)
+        elif stop > start:
+            with self.borrowed(start, stop, loader) as bits:
+                out.copy_(as_tensor(bits, self.dtype))
         return out
 
 
@@ -70,17 +83,15 @@ class Cast(LazyTensor):
     __slots__ = ("source",)
 
     def __init__(self, source: LazyTensor, dtype: DType) -> None:
-        super().__init__(dtype, source.shape)
+        super().__init__(dtype, source.shape, source.needs_torch or converts_with_torch(source.dtype, dtype))
         self.source = source
 
     def reads(self, start: int, stop: int) -> Iterator[Read]:
         return self.source.reads(start, stop)
 
-    def fill(self, start: int, out: torch.Tensor, loader: Loader) -> None:
-        if out.dtype == self.dtype.as_torch:
-            self.source.fill(start, out, loader)
-        else:
-            out.copy_(self.load(start, start + len(out), loader))
+    def fill(self, start: int, out: Bits, loader: Loader) -> None:
+        with self.source.borrowed(start, start + len(out), loader) as source:
+            convert(source, self.source.dtype, out, self.dtype)
 
 
 def cast(tensor: LazyTensor, dtype: DType) -> LazyTensor:

@@ -3,30 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
+from zero2hf.tensors.bits import Bits
 from zero2hf.tensors.dtypes import UINT8, DType
 from zero2hf.tensors.lazy import LazyTensor, Loader
 from zero2hf.tensors.storage import Read, Storage
-
-if TYPE_CHECKING:
-    import torch
 
 
 class _InFiles(LazyTensor):
     __slots__ = ()
 
-    def fill(self, start: int, out: torch.Tensor, loader: Loader) -> None:
-        import torch
+    def __init__(self, dtype: DType, shape: Sequence[int]) -> None:
+        super().__init__(dtype, shape, needs_torch=False)
 
-        done, wanted = 0, len(out)
-        for read in self.reads(start, start + wanted):
-            data = loader.read(read)
-            # What a read brings beyond the span is padding.
-            if count := min(len(data) // self.dtype.itemsize, wanted - done):
-                target = out if count == wanted else out[done : done + count]
-                target.copy_(torch.frombuffer(data, dtype=self.dtype.as_torch, count=count))
-                done += count
+    def fill(self, start: int, out: Bits, loader: Loader) -> None:
+        rest = out.data.cast("B")
+        for read in self.reads(start, start + len(out)):
+            nbytes = read.nbytes * len(read.storages)
+            if nbytes <= len(rest):
+                loader.read(read, rest[:nbytes])
+            else:  # what it brings beyond the span is padding
+                with loader.borrow(nbytes) as padded:
+                    loader.read(read, padded)
+                    rest[:] = padded[: len(rest)]
+            rest = rest[nbytes:]
 
 
 class Stored(_InFiles):

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from zero2hf.tensors import lazy
+from zero2hf.tensors.bits import Bits, as_strided
 from zero2hf.tensors.lazy import LazyTensor, Loader, Shape
 from zero2hf.tensors.storage import Read
 from zero2hf.tensors.stored import Stored
-
-if TYPE_CHECKING:
-    import torch
 
 
 def contiguous_strides(shape: Sequence[int]) -> Shape:
@@ -48,7 +46,7 @@ class View(LazyTensor):
     __slots__ = ("_sizes", "_steps", "base", "offset", "strides")
 
     def __init__(self, base: LazyTensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> None:
-        super().__init__(base.dtype, shape)
+        super().__init__(base.dtype, shape, base.needs_torch)
         self.base, self.strides, self.offset = base, tuple(strides), offset
         self._sizes, self._steps = _coalesce(self.shape, self.strides)
 
@@ -63,16 +61,16 @@ class View(LazyTensor):
         for box in self._boxes(start, stop):
             yield from self.base.reads(box.source, box.source + _extent(box.shape, self._steps))
 
-    def fill(self, start: int, out: torch.Tensor, loader: Loader) -> None:
+    def fill(self, start: int, out: Bits, loader: Loader) -> None:
         if self.is_contiguous:
             self.base.fill(self.offset + start, out, loader)
             return
         dense = contiguous_strides(self._sizes)
         for box in self._boxes(start, start + len(out)):
             stop = box.source + _extent(box.shape, self._steps)
-            window = self.base.load(box.source, stop, loader, out.dtype)
-            target = out[box.target - start :].as_strided(box.shape, dense)
-            target.copy_(window.as_strided(box.shape, self._steps))
+            target = as_strided(out[box.target - start :], box.shape, dense)
+            with self.base.borrowed(box.source, stop, loader) as window:
+                target[:] = as_strided(window, box.shape, self._steps)
 
     def _boxes(self, start: int, stop: int) -> Iterator[_Box]:
         """Cover a span with boxes, each drawn from at most a block of the base."""

@@ -18,7 +18,7 @@ from zero2hf.engine.checksums import Run
 from zero2hf.engine.distributed.assignment import assign_files, assign_sources, local_twin
 from zero2hf.engine.distributed.group import Group
 from zero2hf.engine.distributed.remote_reads import Request, SharingReader, in_blocks, merge, narrowing_of
-from zero2hf.engine.pool import run_all
+from zero2hf.engine.pool import load_torch
 from zero2hf.engine.progress import Advance
 from zero2hf.engine.values import FiniteCheck
 from zero2hf.engine.writer import FileWriter
@@ -73,6 +73,7 @@ class _Worker:
         self.writer = FileWriter(mine, self.reader, job.finite, self.written.append, job.checksum)
         self.numbers = {storage: number for number, storage in enumerate(job.storages)}
         self.sees_all = len(twins) == len(sources)
+        self.reader.fans_out = self.sees_all  # a narrowing is known only to the thread of its block
         self.narrowings = [
             None if placement.name in job.finite.buffers else narrowing_of(placement.tensor)
             for _, placement in self.writer.placed
@@ -110,9 +111,7 @@ class _Worker:
             buffers.append(memoryview(bytearray(edges[-1])))
             parts += [(block, buffers[-1][edges[i] : edges[i + 1]]) for i, block in enumerate(blocks)]
         with self.unless_failed():
-            run_all(
-                lambda part: self.reader.answer(self.job.storages[part[0].storage], *part), parts, self.reader.threads
-            )
+            self.reader.run(lambda part: self.reader.answer(self.job.storages[part[0].storage], *part), parts)
         return buffers
 
     def write(
@@ -131,7 +130,7 @@ class _Worker:
         def run(task: list[Block]) -> None:
             run_task(task, self.writer.tensors, self.reader, write_block, merge_reads=self.sees_all)
 
-        run_all(run, tasks, self.reader.threads)
+        self.reader.run(run, tasks)
 
     def round(self, advance: Advance) -> bool:
         """False once all are done, or one has failed."""
@@ -158,6 +157,7 @@ def write_share(
     group: Group, job: Job, leader: int, folders: Sequence[Path], threads: int, advance: Advance
 ) -> list[Share]:
     """Returns everyone's share to the leader. No process writes any more once it has."""
+    load_torch()
     worker = _Worker(group, job, folders, threads)
     share = worker.share
     with worker.reader:
