@@ -19,6 +19,7 @@ from zero2hf.exports.megatron.padding import vocabulary_of
 from zero2hf.exports.megatron.planning import plan_megatron, plan_release, with_family
 from zero2hf.exports.modelscope import plan_modelscope, plan_modelscope_of_model
 from zero2hf.exports.resharded import Plan, Wish
+from zero2hf.exports.vllm import plan_vllm
 from zero2hf.models import hub, sources
 from zero2hf.models.completion import is_named
 from zero2hf.models.hf_model import HfModel
@@ -69,7 +70,7 @@ def _model_of_checkpoint(location: Location, options: Options, notes: Notes) -> 
 
 def _plan_of_model(model: HfModel, wish: Wish, options: Options, notes: Notes) -> Plan:
     if wish.format == "vllm":
-        raise UsageError("--format vllm is not supported. Use torch_dist or torch.")
+        return plan_vllm(model, wish, options, notes)
     if wish.format == "modelscope":
         return plan_modelscope_of_model(model, wish, options, notes)
     return plan_release(to_megatron(model, options, notes), model.where, wish, options, notes)

@@ -11,6 +11,7 @@ from zero2hf.checkpoints.deepspeed.rank_files import rank_file_kind
 from zero2hf.checkpoints.megatron import folders as megatron
 from zero2hf.checkpoints.ordering import names_give_order, numbers_in_name, oldest_first, stored_step
 from zero2hf.checkpoints.trainers import ACCELERATE, MEGATRON, Location
+from zero2hf.checkpoints.vllm_folder import explain_vllm
 from zero2hf.containers.files import absolute, is_plain_name, list_folder, read_line, unreadable
 from zero2hf.containers.mounts import peer_of
 from zero2hf.errors import BusyError, CheckpointError, UsageError
@@ -139,6 +140,8 @@ def _nothing_in(folder: Path) -> CheckpointError:
     names = set(list_folder(folder)) | {name for name in (".metadata",) if os.path.exists(folder / name)}
     if names & {".metadata", "pytorch_model_fsdp_0", "pytorch_model_fsdp.bin"}:
         return CheckpointError(f"{folder} is an FSDP or torch.distributed checkpoint, which is not supported.")
+    if explanation := explain_vllm(folder, names):
+        return NoCheckpoint(explanation)
     if any(re.fullmatch(r"(adapter_|pytorch_)?model.*\.(safetensors|bin)", name) for name in names):
         return NoCheckpoint(f"{folder} holds Hugging Face weights and no DeepSpeed checkpoint. Load it as it is.")
     return NoCheckpoint(

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from zero2hf.errors import ModelError, UsageError
+from zero2hf.models.megatron.vocabulary import with_rows
 from zero2hf.models.vllm import sizes
 from zero2hf.models.vllm.tables import FAMILIES, RELEASE, Entries, Entry, Family
 from zero2hf.tensors import FLOAT32, Constant, LazyTensor, cast, join, narrow, permute, stack
@@ -152,8 +153,7 @@ class Sharding:
             tensor = self._tensors[name]
             if tensor.shape[0] != tokens:
                 raise ModelError(f"{name} has {tensor.shape[0]} rows, but vocab_size is {tokens}. Check --config.")
-            if rows > tokens:
-                self._tensors[name] = join([tensor, Constant(tensor.dtype, (rows - tokens, *tensor.shape[1:]))])
+            self._tensors[name] = with_rows(tensor, rows)
 
     def _require_fit(self) -> None:
         widths = {"num_attention_heads": self._heads}
