@@ -6,6 +6,7 @@ The names here, in `zero2hf.compat` and in `zero2hf.hooks` are the public interf
 from zero2hf._version import __version__
 from zero2hf.api.convert import Conversion, convert
 from zero2hf.api.inspect import Inspection, TensorInfo, inspect
+from zero2hf.api.live import LiveResharding
 from zero2hf.api.load_model import load_model
 from zero2hf.api.reshard import Resharding, reshard
 from zero2hf.api.strip import Stripping, strip
@@ -21,6 +22,7 @@ __all__ = [
     "Difference",
     "Error",
     "Inspection",
+    "LiveResharding",
     "ModelError",
     "OutputError",
     "Resharding",

@@ -1,14 +1,17 @@
 """Tiny models of every family, and ways to change a Megatron checkpoint without zero2hf."""
 
+import io
 import pickle
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
 
 ARCHIVE = Path(__file__).parents[1] / "corpus" / "megatron.tar.xz"
 VOCABULARY = 150
+TOKENS = torch.cat([torch.tensor([[0, VOCABULARY - 1]] * 4), torch.arange(4 * 22).view(4, 22) * 37 % VOCABULARY], 1)
 
 _DECODER = {
     "vocab_size": VOCABULARY,
@@ -60,6 +63,7 @@ VARIANTS = {
     ),
     "llama_one_group": ("llama", _DECODER | {"num_key_value_heads": 1}),
     "deepseek_plain": ("deepseek_v3", _DEEPSEEK | {"q_lora_rank": None, "first_k_dense_replace": 0, "topk_group": 4}),
+    "qwen2_few_groups": ("qwen2", MODELS["qwen2"][1] | {"num_key_value_heads": 2}),
     "phi3": ("phi3", _DECODER | {"pad_token_id": None}),
 }
 
@@ -91,6 +95,43 @@ def editing(path):
         path.write_bytes(pickle.dumps(content))
     else:
         torch.save(content, path)
+
+
+def saved_args(folder):
+    if path := min(folder.rglob("*.pt"), default=None):
+        return vars(torch.load(path, weights_only=False)["args"])
+    table = next(folder.rglob(".metadata"))  # megatron-core 0.21 has no common.pt
+    item = next(at for key, at in pickle.loads(table.read_bytes()).storage_data.items() if "common_state" in key.fqn)
+    data = (table.parent / item.relative_path).read_bytes()[item.offset :][: item.length]
+    return vars(torch.load(io.BytesIO(data), weights_only=False)[0]["args"])
+
+
+def saved_entries(folder):
+    """All of a model's entries as torch itself reads them: by rank and key, or for `torch_dist` by key."""
+    if table := next(folder.rglob(".metadata"), None):
+        entries = {}
+        for key, entry in pickle.loads(table.read_bytes()).state_dict_metadata.items():
+            if hasattr(entry, "size") and not key.startswith("optimizer"):
+                entries[key] = torch.zeros(entry.size, dtype=entry.properties.dtype)
+        dcp.load(entries, checkpoint_id=table.parent, no_dist=True)
+        return entries
+    return {
+        f"{path.parent.name}/{chunk}/{key}": value
+        for path in folder.rglob("model_optim_rng.pt")
+        for chunk, values in torch.load(path, weights_only=False).items()
+        if chunk.startswith("model")
+        for key, value in values.items()
+    }
+
+
+def saved_tensors(folder, rows=None):
+    """With `rows`, less the padding of the vocabulary, which holds noise in the corpus."""
+    tensors = {key: value for key, value in saved_entries(folder).items() if "_extra_state" not in key}
+    for key, value in tensors.items():
+        if rows and ("word_embeddings" in key or "output_layer" in key):
+            rank = int(key.split("/")[0].split("_")[2]) if "/" in key else 0
+            tensors[key] = value[: max(0, rows - rank * len(value))]
+    return tensors
 
 
 def set_args(case, **changes):

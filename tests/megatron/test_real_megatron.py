@@ -6,10 +6,9 @@ import pytest
 import torch
 
 import zero2hf
-from tests.megatron.support import MODELS, VOCABULARY, logits_of, save_model
+from tests.megatron.support import MODELS, TOKENS, VOCABULARY, logits_of, save_model
 from tests.support import assert_same, tensors_in
 
-TOKENS = torch.cat([torch.tensor([[0, VOCABULARY - 1]] * 4), torch.arange(4 * 22).view(4, 22) * 37 % VOCABULARY], 1)
 PHI3 = {
     "extends": "mistral",
     "model_type": "phi3",

@@ -9,23 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import zero2hf
-from tests.megatron.support import save_model
+from tests.megatron.support import save_model, saved_tensors
 from tests.nodes import on_each
 from tests.support import Case, assert_same, edit_json, names_where, run_cli, snapshot, tensors_in
 
 TRACKER = "latest_checkpointed_iteration.txt"
-
-
-def rank_tensors(folder, rows):
-    """Without the padding, which holds noise in the corpus."""
-    tensors = {}
-    for path in folder.rglob("model_optim_rng.pt"):
-        rank = int(path.parent.name.split("_")[2])
-        for name, value in torch.load(path, weights_only=False)["model"].items():
-            if value is not None and "_extra_state" not in name:
-                padded = "word_embeddings" in name or "output_layer" in name
-                tensors[f"{path.parent.name}/{name}"] = value[: rows - rank * len(value)] if padded else value
-    return tensors
 
 
 def entries(folder):
@@ -42,7 +30,7 @@ def test_rank_files_equal_megatrons(case, out, name):
     layout = {key: source.facts[key] for key in ("format", "tp", "pp", "ep")}
     zero2hf.reshard(source.root / "expected" / "model", out, layer_spec=None if "te_" in name else "local", **layout)
     rows = source.facts["vocab_size"]
-    assert_same(rank_tensors(out, rows), rank_tensors(source.checkpoint, rows))
+    assert_same(saved_tensors(out, rows), saved_tensors(source.checkpoint, rows))
 
 
 def test_transformer_engines_keys(case, out):
@@ -68,7 +56,7 @@ def test_latent_attention_under_transformer_engine(tmp_path, out):
 def test_a_megatron_source_gives_the_defaults(case, out):
     source = case("qwen3_moe_torch_tp2_pp2_ep2")
     zero2hf.reshard(source.checkpoint, out)
-    assert_same(rank_tensors(out, 256), rank_tensors(source.checkpoint, 256))
+    assert_same(saved_tensors(out, 256), saved_tensors(source.checkpoint, 256))
 
 
 def test_from_zero(corpus_root, tmp_path, out):

@@ -7,11 +7,13 @@ import dataclasses
 import torch
 import torch.nn.functional as F
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
 
 _SWITCHES = (
     *("swiglu", "group-query-attention", "add-qkv-bias", "qk-layernorm", "untie-embeddings-and-output-weights"),
     *("use-rope-scaling", "multi-latent-attention", "moe-router-pre-softmax", "moe-router-enable-expert-bias"),
-    *("moe-shared-expert-gate", "bf16", "fp16"),
+    *("moe-shared-expert-gate", "bf16", "fp16", "no-load-optim", "no-load-rng"),
+    *("moe-grouped-gemm", "moe-use-legacy-grouped-gemm"),
 )
 _VALUES = {
     int: {
@@ -19,7 +21,9 @@ _VALUES = {
         **dict.fromkeys(("max-position-embeddings", "rotary-seq-len-interpolation-factor", "q-lora-rank")),
         **dict.fromkeys(("num-experts", "moe-ffn-hidden-size", "moe-shared-expert-intermediate-size")),
         **dict.fromkeys(("moe-router-num-groups", "moe-router-group-topk", "kv-lora-rank", "qk-head-dim")),
-        **dict.fromkeys(("qk-pos-emb-head-dim", "v-head-dim")),
+        **dict.fromkeys(("qk-pos-emb-head-dim", "v-head-dim", "expert-tensor-parallel-size", "mtp-num-layers")),
+        **dict.fromkeys(("num-layers-per-virtual-pipeline-stage", "num-virtual-stages-per-pipeline-rank")),
+        **dict.fromkeys(("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers")),
         **{f"{kind}-model-parallel-size": 1 for kind in ("tensor", "pipeline", "expert")},
         "num-query-groups": 1,
         "rotary-base": 10000,
@@ -35,7 +39,7 @@ _VALUES = {
         "moe-router-topk-scaling-factor": None,
     },
     str: {
-        **dict.fromkeys(("rope-type", "ckpt-format", "load")),
+        **dict.fromkeys(("rope-type", "ckpt-format", "load", "pipeline-model-parallel-layout")),
         "position-embedding-type": "learned_absolute",
         "normalization": "LayerNorm",
         "moe-router-score-function": "softmax",
@@ -43,6 +47,15 @@ _VALUES = {
     },
     ast.literal_eval: {"window-size": None, "moe-layer-freq": 1},
 }
+
+
+def _virtual_stages(args):
+    stages = args.pipeline_model_parallel_size * (args.num_virtual_stages_per_pipeline_rank or 1)
+    if args.pipeline_model_parallel_layout:
+        stages = PipelineParallelLayerLayout.get_num_stages_from_str(args.pipeline_model_parallel_layout)
+    elif args.num_layers_per_virtual_pipeline_stage:
+        stages = args.num_layers // args.num_layers_per_virtual_pipeline_stage
+    return stages // args.pipeline_model_parallel_size if stages > args.pipeline_model_parallel_size else None
 
 
 def parse(flags, tokens, changes):
@@ -58,8 +71,8 @@ def parse(flags, tokens, changes):
     parser.add_argument("--no-bias-gelu-fusion", dest="bias_gelu_fusion", action="store_false")
     args, unknown = parser.parse_known_args(flags)
     assert not unknown, unknown
-    vars(args).update({"virtual_pipeline_model_parallel_size": None, "vocab_size": tokens} | changes)
-    vars(args).setdefault("expert_tensor_parallel_size", args.tensor_model_parallel_size)
+    vars(args).update({"virtual_pipeline_model_parallel_size": _virtual_stages(args), "vocab_size": tokens} | changes)
+    args.expert_tensor_parallel_size = args.expert_tensor_parallel_size or args.tensor_model_parallel_size
     step = args.make_vocab_size_divisible_by * args.tensor_model_parallel_size
     args.padded_vocab_size = -(-tokens // step) * step
     args.add_qkv_bias |= args.add_bias_linear
@@ -74,6 +87,8 @@ def config_of(args):
         | {
             "num_query_groups": args.num_query_groups if args.group_query_attention else None,
             "kv_channels": args.v_head_dim or args.kv_channels,
+            "num_layers_in_first_pipeline_stage": args.decoder_first_pipeline_num_layers,
+            "num_layers_in_last_pipeline_stage": args.decoder_last_pipeline_num_layers,
             "num_moe_experts": args.num_experts,
             "gated_linear_unit": args.swiglu,
             "activation_func": F.silu if args.swiglu else F.gelu,

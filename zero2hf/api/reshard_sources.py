@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
 
 from zero2hf.api.opening import read_checkpoint
@@ -13,7 +12,7 @@ from zero2hf.checkpoints.megatron.folders import RELEASE
 from zero2hf.checkpoints.megatron.reader import read_megatron
 from zero2hf.checkpoints.megatron.state import State
 from zero2hf.checkpoints.trainers import Location
-from zero2hf.containers.files import absolute, read_json
+from zero2hf.containers.files import read_json
 from zero2hf.errors import ModelError, UsageError
 from zero2hf.exports.megatron.padding import vocabulary_of
 from zero2hf.exports.megatron.planning import plan_megatron, plan_release, with_family
@@ -44,8 +43,7 @@ def _model_of_export(export: Export, options: Options, notes: Notes) -> HfModel:
         raise UsageError("--merge-lora, --prefix and --vocab-size are for training checkpoints. Leave them out.")
     origin = export.config
     if given := options.config or options.base:
-        origin = absolute(given)
-        origin = origin if os.path.isfile(origin) else hub.fetch_folder(given, HUB_PATTERNS, False) / "config.json"
+        origin = hub.config_file(given, HUB_PATTERNS)
     if origin is None:
         raise ModelError(f"{export.path} has no config.json. Pass --config with the model's folder or Hub id.")
     if export.extras:

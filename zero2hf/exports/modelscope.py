@@ -67,13 +67,12 @@ def _rank_files(tensors: dict[str, LazyTensor], heads: int | None, tp: int, wrap
 
 
 def _plan(tensors: dict[str, LazyTensor], ranks: list[FileLayout], prefix: str, beside: dict[str, bytes]) -> Plan:
-    layers = {match[1] for name in tensors if (match := names.LAYER.fullmatch(name))}
     return Plan(
         format="modelscope",
         family="gpt2",
         dtype=main_dtype(tensors.values()),
         layout=Layout(len(ranks)),
-        layers_per_stage=(len(layers),),
+        layers_per_stage=(len(names.layers_in(tensors)),),
         files={prefix + folders.rank_file(rank): file for rank, file in enumerate(ranks)}
         | {name: FileLayout.of_bytes(data) for name, data in beside.items()},
         entry=prefix + folders.rank_file(0),

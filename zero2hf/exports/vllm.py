@@ -26,7 +26,7 @@ _PARTITION = "VLLM_PP_LAYER_PARTITION"
 _KERNEL_WIDTH = 128  # FlashInfer's TRTLLM kernels and ROCm's AITER pad each expert to a multiple of up to this
 
 
-def _layout_of(wish: Wish) -> Layout:
+def layout_of(wish: Wish) -> Layout:
     wish.allow_only("vllm", "tp", "pp", "ep", "num_layers_per_pp_rank")
     tp, ep = wish.tp or wish.ep or 1, wish.ep or 1
     if ep not in (1, tp):
@@ -92,7 +92,7 @@ def _settings_file(settings: Mapping[str, object], environment: Mapping[str, str
 
 
 def plan_vllm(model: HfModel, wish: Wish, options: Options, notes: Notes) -> Plan:
-    layout, family = _layout_of(wish), family_of(model.document.get("model_type"))
+    layout, family = layout_of(wish), family_of(model.document.get("model_type"))
     _, blueprint, tensors = as_in_family(model, options, notes)
     config, dtype, counts = blueprint.model.config, blueprint.dtype, wish.num_layers_per_pp_rank
     sharding = Sharding(_in_one_dtype(tensors, dtype, notes), config, layout.tp, layout.pp, layout.ep > 1, counts)

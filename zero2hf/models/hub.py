@@ -38,6 +38,12 @@ def cached_folder(name: str, revision: str | None) -> Path | None:
     return Path(found).parent if isinstance(found, str) else None
 
 
+def config_file(name: str, beside: Sequence[str] = ()) -> Path:
+    """`name` may be the file itself. From the Hub, the files `beside` it come too."""
+    path = absolute(name)
+    return path if os.path.isfile(path) else fetch_folder(name, ["config.json", *beside], False) / "config.json"
+
+
 def fetch_folder(name: str, files: Sequence[str], weights: bool, revision: str | None = None) -> Path:
     """Downloads only `files`, and of the weights one format."""
     if folder := local_folder(name):

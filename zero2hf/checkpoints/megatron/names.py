@@ -7,7 +7,7 @@ multimodal one goes without its prefix.
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from zero2hf.errors import CheckpointError
 
@@ -29,6 +29,10 @@ _FOLDED = {
     "self_attention.kv_layernorm": "self_attention.linear_kv_up_proj",
 }
 _NORM = re.compile(rf"(.*)\.({'|'.join(map(re.escape, _FOLDED))})\.(weight|bias)")
+
+
+def layers_in(names: Iterable[str]) -> set[int]:
+    return {int(match[1]) for match in map(LAYER.fullmatch, names) if match}
 
 
 def in_layer(layer: int, rest: str) -> str:

@@ -16,8 +16,7 @@ from zero2hf.errors import CheckpointError
 
 
 def _layer_count(file: TorchFile, chunk: int) -> int:
-    keys = (key.removeprefix(names.LANGUAGE) for key in model_chunks(file)[chunk])
-    return len({match[1] for key in keys if (match := names.LAYER.fullmatch(key))})
+    return len(names.layers_in(key.removeprefix(names.LANGUAGE) for key in model_chunks(file)[chunk]))
 
 
 def _layers_per_stage(ranks: Ranks) -> tuple[int, ...]:

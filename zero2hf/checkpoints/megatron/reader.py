@@ -40,7 +40,7 @@ def _in_order(name: str) -> tuple[int, list[str]]:
 
 
 def _require_complete(state: State, where: Path) -> None:
-    layers = {int(match[1]) for name in state.tensors if (match := names.LAYER.fullmatch(name))}
+    layers = names.layers_in(state.tensors)
     if not layers:
         found = next(iter(state.tensors), "no tensor")
         raise CheckpointError(

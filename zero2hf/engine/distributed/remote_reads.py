@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import threading
+from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 
+from zero2hf.containers.bundle import read_storage
 from zero2hf.engine.reader import BLOCK_BYTES, Reader
+from zero2hf.errors import CheckpointError
 from zero2hf.tensors import DType, LazyTensor, Read, SourceFile, Storage, Stored, Striped
 from zero2hf.tensors.join import Join
 from zero2hf.tensors.lazy import Cast
@@ -44,7 +48,7 @@ def narrowing_of(tensor: LazyTensor) -> Narrowing:
     return None
 
 
-def merge(requests: Iterable[Request]) -> Iterator[Request]:
+def _merge(requests: Iterable[Request]) -> Iterator[Request]:
     """The same bytes, each once, in as few requests as can be."""
     current = None
     for request in sorted(set(requests), key=lambda r: (r.storage, str(r.narrowing), r.offset)):
@@ -59,7 +63,7 @@ def merge(requests: Iterable[Request]) -> Iterator[Request]:
         yield current
 
 
-def in_blocks(request: Request) -> Iterator[Request]:
+def _in_blocks(request: Request) -> Iterator[Request]:
     for start in range(0, request.nbytes, BLOCK_BYTES):
         yield request._replace(offset=request.offset + start, nbytes=min(BLOCK_BYTES, request.nbytes - start))
 
@@ -68,39 +72,73 @@ def _convert(source: memoryview, source_dtype: DType, target: memoryview, target
     torch.frombuffer(target, dtype=target_dtype.as_torch).copy_(torch.frombuffer(source, dtype=source_dtype.as_torch))
 
 
-class SharingReader(Reader):
-    """Reads the files that this process sees, and takes the rest from what its peers sent for this round."""
+def _end_to_end(requests: Sequence[Request], data: memoryview) -> Iterator[tuple[Request, memoryview]]:
+    edges = [0, *accumulate(request.answer_bytes for request in requests)]
+    return ((request, data[edges[index] : edges[index + 1]]) for index, request in enumerate(requests))
 
-    def __init__(self, threads: int, twins: Mapping[SourceFile, SourceFile]) -> None:
+
+class _CurrentBlock(threading.local):
+    narrowing: Narrowing = None
+
+
+class SharingReader(Reader, ABC):
+    """Reads what this process sees, and takes the rest from what its peers sent for this round.
+
+    Lists by process go through `Group.exchange`: a process's `requests` are what the others are `asked`.
+    """
+
+    def __init__(self, threads: int, storages: Sequence[Storage]) -> None:
+        """All processes list the same `storages` in the same order."""
         super().__init__(threads)
-        self._twins = twins
+        self._storages = storages
+        self.numbers = {storage: number for number, storage in enumerate(storages)}
         self._received: dict[tuple[Storage, Narrowing], tuple[list[int], list[memoryview]]] = {}
-        self.block = threading.local()  # its `narrowing` is that of the block which the thread is filling
+        self.block = _CurrentBlock()  # the one that this thread is filling
 
-    def sees(self, storage: Storage) -> bool:
-        return storage.file in self._twins
+    @abstractmethod
+    def sees(self, storage: Storage) -> bool: ...
 
-    def answer(self, storage: Storage, request: Request, out: memoryview) -> None:
-        data = self.read(Read((storage,), request.offset, request.nbytes))
+    @abstractmethod
+    def _holder_of(self, storage: Storage) -> int: ...
+
+    @abstractmethod
+    def _read_own(self, storage: Storage, offset: int, out: memoryview) -> None: ...
+
+    def requests(self, reads: Iterable[tuple[Read, Narrowing]], processes: int) -> list[list[Request]]:
+        wanted: list[list[Request]] = [[] for _ in range(processes)]
+        for read, narrowing in reads:
+            for storage in (storage for storage in read.storages if not self.sees(storage)):
+                request = Request(self.numbers[storage], read.offset, read.nbytes, narrowing)
+                wanted[self._holder_of(storage)].append(request)
+        return [list(_merge(requests)) for requests in wanted]
+
+    @staticmethod
+    def room_for(asked: Sequence[list[Request]]) -> tuple[list[memoryview], list[tuple[Request, memoryview]]]:
+        """An empty answer for each process, and its parts for `answer` to fill."""
+        answers = [memoryview(bytearray(sum(request.answer_bytes for request in requests))) for requests in asked]
+        blocks = ([block for request in requests for block in _in_blocks(request)] for requests in asked)
+        return answers, [part for pair in zip(blocks, answers, strict=True) for part in _end_to_end(*pair)]
+
+    def answer(self, request: Request, out: memoryview) -> None:
+        read = Read((self._storages[request.storage],), request.offset, request.nbytes)
         if request.narrowing:
-            _convert(data, request.narrowing[0], out, request.narrowing[1])
+            _convert(self.read(read), request.narrowing[0], out, request.narrowing[1])
         else:
-            out[:] = data
+            self.read(read, out)
 
-    def receive(self, answers: Iterable[tuple[Storage, Request, memoryview]]) -> None:
-        """`answers` are in the order of `merge`, and replace those of the last round."""
+    def receive(self, requests: Sequence[list[Request]], answers: Sequence[memoryview]) -> None:
+        """They replace those of the last round."""
         self._received = {}
-        for storage, request, data in answers:
-            offsets, buffers = self._received.setdefault((storage, request.narrowing), ([], []))
+        for request, data in (part for pair in zip(requests, answers, strict=True) for part in _end_to_end(*pair)):
+            offsets, buffers = self._received.setdefault((self._storages[request.storage], request.narrowing), ([], []))
             offsets.append(request.offset)
             buffers.append(data)
 
     def _read_part(self, storage: Storage, offset: int, out: memoryview) -> None:
         if self.sees(storage):
-            self._descriptors.read_into(self._twins[storage.file], storage.offset + offset, out)
-            self._record(storage, offset, out)
+            self._read_own(storage, offset, out)
             return
-        narrowing: Narrowing = self.block.narrowing
+        narrowing = self.block.narrowing
         offsets, buffers = self._received[storage, narrowing]
         index = bisect_right(offsets, offset) - 1
         start = Request(0, 0, offset - offsets[index], narrowing).answer_bytes
@@ -109,3 +147,29 @@ class SharingReader(Reader):
             _convert(data, narrowing[1], out, narrowing[0])
         else:
             out[:] = data
+
+
+class NodeReader(SharingReader):
+    """Sees the files on its node's disks."""
+
+    def __init__(
+        self,
+        threads: int,
+        storages: Sequence[Storage],
+        twins: Mapping[SourceFile, SourceFile],
+        holders: Mapping[SourceFile, int | None],
+    ) -> None:
+        super().__init__(threads, storages)
+        self._twins, self._holders = twins, holders
+
+    def sees(self, storage: Storage) -> bool:
+        return storage.file in self._twins
+
+    def _holder_of(self, storage: Storage) -> int:
+        if (holder := self._holders[storage.file]) is None:
+            raise CheckpointError(f"{storage.file.path} changed or vanished. Run again once nothing writes to it.")
+        return holder
+
+    def _read_own(self, storage: Storage, offset: int, out: memoryview) -> None:
+        read_storage(self._twins[storage.file], storage, offset, out, self._descriptors.read_into)
+        self._record(storage, offset, out)

@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import accumulate, islice
+from itertools import islice
 from pathlib import Path
 
 from zero2hf.containers.layout import FileLayout
@@ -17,12 +17,12 @@ from zero2hf.engine.blocks import Block, run_task, storages_of, tasks_of
 from zero2hf.engine.checksums import Run
 from zero2hf.engine.distributed.assignment import assign_files, assign_sources, local_twin
 from zero2hf.engine.distributed.group import Group
-from zero2hf.engine.distributed.remote_reads import Request, SharingReader, in_blocks, merge, narrowing_of
+from zero2hf.engine.distributed.remote_reads import NodeReader, Request, narrowing_of
 from zero2hf.engine.pool import load_torch
 from zero2hf.engine.progress import Advance
 from zero2hf.engine.values import FiniteCheck
 from zero2hf.engine.writer import FileWriter
-from zero2hf.errors import CheckpointError, Error
+from zero2hf.errors import Error
 from zero2hf.tensors import Storage
 
 TASKS_IN_A_ROUND = 16
@@ -64,14 +64,13 @@ class _Worker:
         views = group.gather(
             ({n for n, file in enumerate(sources) if file in twins}, all(map(os.path.exists, job.files)))
         )
-        self.holders = dict(zip(sources, assign_sources([seen for seen, _ in views], len(sources)), strict=True))
+        holders = dict(zip(sources, assign_sources([seen for seen, _ in views], len(sources)), strict=True))
         writers = [rank for rank, (_, sees_output) in enumerate(views) if sees_output]
         owners = assign_files({path: layout.streamed for path, layout in job.files.items()}, writers)
 
-        self.reader = SharingReader(threads, twins)
+        self.reader = NodeReader(threads, job.storages, twins, holders)
         mine = {path: layout for path, layout in job.files.items() if owners[path] == group.rank}
         self.writer = FileWriter(mine, self.reader, job.finite, self.written.append, job.checksum)
-        self.numbers = {storage: number for number, storage in enumerate(job.storages)}
         self.sees_all = len(twins) == len(sources)
         self.reader.fans_out = self.sees_all  # a narrowing is known only to the thread of its block
         self.narrowings = [
@@ -90,38 +89,24 @@ class _Worker:
             self.share.error = self.share.error or shareable(error)
 
     def requests(self, tasks: Sequence[list[Block]]) -> list[list[Request]]:
-        wanted: list[list[Request]] = [[] for _ in range(self.group.size)]
-        for number, start, stop in (block for task in tasks for block in task if not self.sees_all):
-            for read in self.writer.tensors[number].reads(start, stop):
-                for storage in (storage for storage in read.storages if not self.reader.sees(storage)):
-                    if (holder := self.holders[storage.file]) is None:
-                        raise CheckpointError(
-                            f"{storage.file.path} changed or vanished. Run again once nothing writes to it."
-                        )
-                    wanted[holder].append(
-                        Request(self.numbers[storage], read.offset, read.nbytes, self.narrowings[number])
-                    )
-        return [list(merge(requests)) for requests in wanted]
+        blocks = (block for task in tasks for block in task if not self.sees_all)
+        reads = (
+            (read, self.narrowings[number])
+            for number, start, stop in blocks
+            for read in self.writer.tensors[number].reads(start, stop)
+        )
+        return self.reader.requests(reads, self.group.size)
 
     def answers(self, asked: Sequence[list[Request]]) -> list[memoryview]:
-        buffers, parts = [], []
-        for requests in asked:
-            blocks = [block for request in requests for block in in_blocks(request)]
-            edges = [0, *accumulate(block.answer_bytes for block in blocks)]
-            buffers.append(memoryview(bytearray(edges[-1])))
-            parts += [(block, buffers[-1][edges[i] : edges[i + 1]]) for i, block in enumerate(blocks)]
+        answers, parts = self.reader.room_for(asked)
         with self.unless_failed():
-            self.reader.run(lambda part: self.reader.answer(self.job.storages[part[0].storage], *part), parts)
-        return buffers
+            self.reader.run(lambda part: self.reader.answer(*part), parts)
+        return answers
 
     def write(
         self, tasks: Sequence[list[Block]], requests: Sequence[list[Request]], answers: Sequence[memoryview]
     ) -> None:
-        received = []
-        for asked, data in zip(requests, answers, strict=True):
-            edges = [0, *accumulate(request.answer_bytes for request in asked)]
-            received += [(self.job.storages[r.storage], r, data[edges[i] : edges[i + 1]]) for i, r in enumerate(asked)]
-        self.reader.receive(received)
+        self.reader.receive(requests, answers)
 
         def write_block(block: Block) -> None:
             self.reader.block.narrowing = self.narrowings[block.number]
@@ -167,7 +152,7 @@ def write_share(
             worker.reader.check(())  # only that no file has changed: the leader has the whole of each CRC
             if not worker.stopped_early:
                 share.crcs = worker.writer.finish()
-    share.runs = {worker.numbers[storage]: runs for storage, runs in worker.reader.runs().items()}
+    share.runs = {worker.reader.numbers[storage]: runs for storage, runs in worker.reader.runs().items()}
     share.nonfinite = job.finite.found
     shares: list[Share] = group.exchange_objects([share if rank == leader else None for rank in range(group.size)])
     return shares

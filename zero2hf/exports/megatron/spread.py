@@ -102,8 +102,7 @@ def choose_spread(state: State, args: Args, wish: Wish, layer_spec: str) -> Spre
     """`args` are the source's, as `meaning_of` gives them."""
     if max(wish.tp or 1, wish.pp or 1, wish.ep or 1, wish.etp or 1, wish.vpp or 1) > limits.RANKS:
         raise UsageError(f"No parallel size can exceed {limits.RANKS:,}. Give a smaller one.")
-    layers = len({match[1] for name in state.tensors if (match := names.LAYER.fullmatch(name))})
-    pp, layers_per_stage = _stages(state, wish, layers)
+    pp, layers_per_stage = _stages(state, wish, len(names.layers_in(state.tensors)))
     tp = wish.tp or state.layout.tp
     if not args.get("num_experts") and wish.etp not in (None, 1, tp):
         raise UsageError("The model has no experts, so --etp does not apply. Leave it out.")
