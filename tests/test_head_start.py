@@ -1,19 +1,24 @@
 """Writing may begin before transformers has confirmed the names. It must never change the outcome."""
 
-import sys
+import math
+import os
 
+import psutil
 import pytest
 import torch
 
 import zero2hf
-from tests.support import assert_same, cast, edit_json, flip_bit, master_span, snapshot, tensors_in
+from tests.support import assert_same, cast, edit_json, edit_torch_file, flip_bit, master_span, snapshot, tensors_in
+from zero2hf.containers.layout import FileLayout, Placement
+from zero2hf.engine.apart import WritingApart
 from zero2hf.exports import head_start
+from zero2hf.tensors import BFLOAT16, Constant
 
 
 @pytest.fixture
 def claimed(monkeypatch):
     """Makes tiny checkpoints get a head start, and lists how many files each one could use."""
-    counts, claim, interval = [], head_start.HeadStart.claim, sys.getswitchinterval()
+    counts, claim = [], head_start.HeadStart.claim
 
     def counting(*arguments):
         files = claim(*arguments)
@@ -23,8 +28,9 @@ def claimed(monkeypatch):
     monkeypatch.setattr(head_start, "WORTH_IT_BYTES", 0)
     monkeypatch.setattr(head_start, "import_is_pending", lambda: True)
     monkeypatch.setattr(head_start.HeadStart, "claim", counting)
+    before = psutil.Process().children()
     yield counts
-    assert sys.getswitchinterval() == pytest.approx(interval)
+    assert psutil.Process().children() == before
 
 
 @pytest.mark.parametrize(
@@ -54,3 +60,24 @@ def test_a_refused_config_leaves_nothing(case, claimed):
     with pytest.raises(zero2hf.ModelError):
         zero2hf.convert(case.checkpoint)
     assert snapshot(case.root) == before
+
+
+def test_nan_is_still_named(case, out, claimed):
+    case = case("trainer-z3")
+    edit_torch_file(
+        case.optimizer(0), lambda root: root["optimizer_state_dict"]["fp32_flat_groups"][0].data.fill_(math.nan)
+    )
+    with pytest.raises(zero2hf.CheckpointError, match="holds NaN"):
+        zero2hf.convert(case.checkpoint, out)
+    assert claimed == [0] and not out.exists()
+
+
+def test_the_writing_process_ends_with_its_parent(tmp_path):
+    """A parent that is killed says nothing, but its end of the pipe closes."""
+    large = Constant(BFLOAT16, (2**31,))
+    writing = WritingApart({tmp_path / "file": FileLayout(large.nbytes, (), [Placement("x", large, 0)])}, 1)
+    try:
+        writing._process.stdin.close()
+        assert writing._process.wait(30) == os.EX_TEMPFAIL
+    finally:
+        writing.stop()

@@ -17,7 +17,6 @@ from zero2hf.checkpoints.export import Export
 from zero2hf.checkpoints.megatron.folders import TRACKER
 from zero2hf.containers.files import absolute
 from zero2hf.engine.blocks import storages_of
-from zero2hf.engine.pool import load_torch
 from zero2hf.engine.progress import progress
 from zero2hf.engine.publishing import require_space, staging_in
 from zero2hf.engine.reader import Reader
@@ -73,7 +72,6 @@ def _write(plan: Plan, output: Path, options: Options, notes: Notes, write: Writ
         staged = {staging / name: layout for name, layout in plan.files.items()}
         finite = FiniteCheck((), options.allow_nonfinite)
         total = sum(layout.streamed for layout in staged.values())
-        load_torch()
         with Reader(options.num_proc) as reader, progress("Writing", total, options.shows_progress) as advance:
             write(staged, reader, finite, advance, False)
         finite.report(notes)

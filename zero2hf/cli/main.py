@@ -31,7 +31,7 @@ COMMANDS: dict[str, ModuleType] = {
     "slurm": slurm,
     "reshard": reshard,
 }
-_ALLOCATIONS_BETWEEN_COLLECTIONS = 500_000
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 2_000_000  # more than importing torch and transformers makes
 _EXIT_STATUS = {UsageError: 2, BusyError: os.EX_TEMPFAIL}
 
 

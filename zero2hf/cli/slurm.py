@@ -12,9 +12,8 @@ from typing import Any
 from zero2hf.cli import sweep
 from zero2hf.cli.arguments import flag, option
 from zero2hf.containers.files import absolute
-from zero2hf.hooks.orders import Orders
+from zero2hf.hooks.orders import Orders, check_last
 from zero2hf.hooks.slurm import job_script, submit
-from zero2hf.hooks.sweeping import check_last
 
 SUMMARY = "queue a SLURM job that sweeps a run when training has ended, however it ends"
 ALWAYS_PRINTS = True

@@ -13,16 +13,17 @@ from zero2hf.containers.bundle import read_storage
 from zero2hf.containers.files import damaged
 from zero2hf.engine.checksums import Run, RunningCrc
 from zero2hf.engine.descriptors import Descriptors, require_unchanged
-from zero2hf.engine.pool import Task, default_threads, run_all
+from zero2hf.engine.pool import Task, default_threads, map_in_order, run_all
 from zero2hf.engine.progress import Advance
 from zero2hf.errors import CheckpointError
-from zero2hf.tensors import BLOCK_ELEMENTS, LazyTensor, Read, Storage
+from zero2hf.tensors import BLOCK_ELEMENTS, LazyTensor, Read, SourceFile, Storage
 
 if TYPE_CHECKING:
     import torch
 
 BLOCK_BYTES = 4 * BLOCK_ELEMENTS
 _READS_IN_FLIGHT = 8  # for each thread, on slow storage
+_WORTH_HELP = 4  # ranks in one read
 _MOST_HELPERS = 112
 _WHOLE_TENSORS_BYTES = 64 * 2**20
 _WHOLE_TENSORS_MOST = 64
@@ -33,6 +34,14 @@ class _Buffers(threading.local):
     def __init__(self) -> None:
         self.by_use: dict[str, memoryview] = {}
         self.prefetched: dict[Read, tuple[memoryview, int, int]] = {}  # data, row length, start in a row
+
+
+def _change_in(file: SourceFile) -> CheckpointError | None:
+    try:
+        require_unchanged(file)
+    except CheckpointError as error:
+        return error
+    return None
 
 
 class Reader:
@@ -111,7 +120,7 @@ class Reader:
 
     def _perform(self, read: Read, out: memoryview) -> None:
         count = len(read.storages)
-        if count == 1 or not (self.fans_out and self._descriptors.are_slow()):
+        if count < _WORTH_HELP or not (self.fans_out and self._descriptors.are_slow()):
             self._read_parts(read, range(count), out)
             return
         lanes = [range(first, count, _READS_IN_FLIGHT) for first in range(min(count, _READS_IN_FLIGHT))]
@@ -204,11 +213,9 @@ class Reader:
                 failed[read.storages[0]] = error
 
         self.run(fill_gap, gaps())
-        for file in list(self._descriptors.seen):  # first, since a file being rewritten fails its CRC too
-            try:
-                require_unchanged(file)
-            except CheckpointError as error:
-                yield error
+        threads = self.threads if self._descriptors.are_slow() else 1
+        # First, since a file being rewritten fails its CRC too.
+        yield from filter(None, map_in_order(_change_in, list(self._descriptors.seen), threads))
         for storage in chosen:
             if storage in failed:
                 yield failed[storage]

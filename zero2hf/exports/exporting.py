@@ -12,6 +12,7 @@ from zero2hf.checkpoints.hf_folder import MODEL_ENTRIES, find_entry
 from zero2hf.containers.layout import FileLayout
 from zero2hf.engine.blocks import storages_of
 from zero2hf.engine.descriptors import require_unchanged
+from zero2hf.engine.pool import run_all
 from zero2hf.engine.progress import progress
 from zero2hf.engine.publishing import clear_leftovers, keeping_its_age, require_space, staging_in
 from zero2hf.engine.reader import Reader
@@ -49,7 +50,7 @@ class Exporter(ExitStack):
     def start_early(self, folder: Path, likely: Mapping[str, FileLayout]) -> None:
         if not likely or (find_entry(folder, MODEL_ENTRIES) and not self._options.force):
             return
-        with suppress(Error):  # the real pass will say what stands in the way
+        with suppress(Error, OSError):  # the real pass will say what stands in the way
             needs = {folder: sum(layout.size for layout in likely.values())}
             require_space(needs)
             self._head_start = HeadStart(self._staging(folder), likely, self._options.num_proc)
@@ -82,8 +83,8 @@ class Exporter(ExitStack):
         require_space({path: nbytes - self._head_start_needs.get(path, 0) for path, nbytes in needs.items()})
         if replacements and not options.dry_run:
             self._stage(replacements, assembly)
-            for file in checkpoint.files:  # also those that gave only names and shapes
-                require_unchanged(file.file)
+            # Also those that gave only names and shapes.
+            run_all(require_unchanged, (file.file for file in checkpoint.files), options.num_proc)
             commit(replacements, [self._stagings[replacement.folder.path] for replacement in replacements])
         return bool(replacements)
 

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from zero2hf.hooks.for_loops import convert_in_background, wait_for_conversions
+from zero2hf.lazy_exports import lazy_exports
 
 if TYPE_CHECKING:
     from zero2hf.hooks.for_lightning import LightningConvertCallback
+    from zero2hf.hooks.for_loops import convert_in_background, wait_for_conversions
     from zero2hf.hooks.for_trainer import ConvertCallback
 
 __all__ = ["ConvertCallback", "LightningConvertCallback", "convert_in_background", "wait_for_conversions"]
 
-# Each takes seconds to import, and Lightning may be absent.
-_LAZY = {"ConvertCallback": "for_trainer", "LightningConvertCallback": "for_lightning"}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+# A callback takes seconds to import, and Lightning may be absent.
+if not TYPE_CHECKING:
+    __getattr__, __dir__ = lazy_exports(
+        __name__,
+        {
+            "for_lightning": ("LightningConvertCallback",),
+            "for_loops": ("convert_in_background", "wait_for_conversions"),
+            "for_trainer": ("ConvertCallback",),
+        },
+    )

@@ -7,12 +7,14 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from zero2hf.api.opening import PathLike
 from zero2hf.containers.files import absolute
 from zero2hf.errors import UsageError
 from zero2hf.options import Options
+
+if TYPE_CHECKING:
+    from zero2hf.api.opening import PathLike
 
 FOR_ONE_CHECKPOINT = ("tag", "also", "adapter_dir", "distributed")  # options of `convert` that a run has no use for
 _FIELD = re.compile(r"\{(\w+)\}")
@@ -40,6 +42,11 @@ def _words(command: str | Sequence[str]) -> tuple[str, ...]:
     if not words:
         raise UsageError("--then is empty. Give a command, or leave it out.")
     return tuple(words)
+
+
+def check_last(last: int | None) -> None:
+    if last is not None and (not isinstance(last, int) or last < 1):
+        raise UsageError(f"--last cannot be {last}. Give a number of steps, 1 or more.")
 
 
 @dataclass(frozen=True)

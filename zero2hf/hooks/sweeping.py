@@ -18,7 +18,7 @@ from zero2hf.containers.files import absolute
 from zero2hf.errors import BusyError, CheckpointError, UsageError
 from zero2hf.hooks.live_steps import Glance, Step, list_steps
 from zero2hf.hooks.one_step import handle, may_strip
-from zero2hf.hooks.orders import Orders
+from zero2hf.hooks.orders import Orders, check_last
 from zero2hf.hooks.results import Sweep, SweptStep, in_words, summed_up
 from zero2hf.notes import Notes
 
@@ -118,11 +118,6 @@ def _watch(sweeper: _Sweeper, interval: float) -> None:
     except KeyboardInterrupt:  # the way to end a watch, but a step that was cut short is no success
         if sweeper.is_working:
             raise
-
-
-def check_last(last: int | None) -> None:
-    if last is not None and (not isinstance(last, int) or last < 1):
-        raise UsageError(f"--last cannot be {last}. Give a number of steps, 1 or more.")
 
 
 def sweep(
