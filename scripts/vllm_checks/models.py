@@ -55,6 +55,7 @@ MODELS = {
         "deepseek_v3",
         _DEEPSEEK | {"q_lora_rank": None, "n_shared_experts": 1, "first_k_dense_replace": 0},
     ),
+    "deepseek_v3_tied": ("deepseek_v3", _DEEPSEEK | _TIED | {"q_lora_rank": None}),
 }
 # Sizes that the CPU kernels can run, and not only hold.
 _RUNNABLE = {

@@ -1,4 +1,4 @@
-import tarfile
+import shutil
 
 import pytest
 
@@ -9,8 +9,7 @@ from tests.vllm.support import ARCHIVE
 @pytest.fixture(scope="session")
 def vllm_corpus(tmp_path_factory):
     root = tmp_path_factory.mktemp("vllm_corpus")
-    with tarfile.open(ARCHIVE) as tar:
-        tar.extractall(root, filter="data")
+    shutil.unpack_archive(ARCHIVE, root, filter="data")
     return root
 
 
