@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from zero2hf.checkpoints.trainers import Location
+from zero2hf.containers.bundle import Bundle
 from zero2hf.containers.torch_file import TorchFile
-from zero2hf.engine.blocks import storages_of
-from zero2hf.tensors import DType, LazyTensor, Shape, SourceFile
+from zero2hf.engine.blocks import reads_of
+from zero2hf.tensors import DType, LazyTensor, Shape, SourceFile, Storage
 
 
 class Role(Enum):
@@ -63,6 +64,29 @@ class Checkpoint:
         return {name: weight.tensor for name, weight in self.weights.items() if weight.tensor is not None}
 
 
+def _witnesses(tensors: Iterable[LazyTensor]) -> Iterator[tuple[int, object]]:
+    """The size and CRC of each storage at its first use. A bundle speaks as its members would."""
+    groups: dict[int, object] = {}
+    plain: set[Storage] = set()
+    bundled: dict[Bundle, bytearray] = {}
+    for storages, offset, nbytes in reads_of(tensors):
+        if isinstance(first := storages[0], Bundle):
+            for member in first.members(offset, nbytes):
+                size = first.edges[member + 1] - first.edges[member]
+                for bundle in cast(tuple[Bundle, ...], storages):
+                    seen = bundled.get(bundle) or bundled.setdefault(bundle, bytearray(len(bundle.crcs)))
+                    if not seen[member]:
+                        seen[member] = True
+                        yield size, bundle.crcs[member]
+        elif id(storages) not in groups:
+            groups[id(storages)] = storages
+            for storage in storages:
+                if storage not in plain:
+                    plain.add(storage)
+                    file = storage.file
+                    yield storage.nbytes, (file.size, file.modified_ns) if storage.crc is None else storage.crc
+
+
 def fingerprint(tensors: Iterable[LazyTensor]) -> str:
     """Changes when the content of `tensors` does, and reads none of it.
 
@@ -70,7 +94,6 @@ def fingerprint(tensors: Iterable[LazyTensor]) -> str:
     only its size and time of modification can speak for it.
     """
     digest = hashlib.sha256()
-    for storage in storages_of(tensors):
-        witness = (storage.file.size, storage.file.modified_ns) if storage.crc is None else storage.crc
-        digest.update(f"{storage.nbytes} {witness};".encode())
+    for nbytes, witness in _witnesses(tensors):
+        digest.update(f"{nbytes} {witness};".encode())
     return digest.hexdigest()

@@ -6,10 +6,15 @@ and checksummed as the flat masters are.
 
 from __future__ import annotations
 
+from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
+from zlib_ng import zlib_ng
+
+from zero2hf.containers.zip_reader import Place
 from zero2hf.tensors import SourceFile, Storage
 
 ReadInto = Callable[[SourceFile, int, memoryview], None]
@@ -46,6 +51,26 @@ class Bundle(Storage):
         for start, stop in zip(starts, stops, strict=True):
             read_into(file, start, out[: stop - start])
             out = out[stop - start :]
+
+
+def edges_of(sizes: Iterable[int]) -> Sequence[int]:
+    return (0, *accumulate(sizes))
+
+
+def bundle_of(
+    file: SourceFile, places: Mapping[str, Place], names: Sequence[str], edges: Sequence[int]
+) -> Bundle | None:
+    """`None` unless the members `names` have CRCs, have the sizes that `edges` give them, and ascend."""
+    offsets, crcs, combined, end = array("q"), array("I"), 0, 0
+    for name, start, stop in zip(names, edges, edges[1:], strict=False):
+        offset, nbytes, crc = places[name]
+        if crc is None or nbytes != stop - start or offset < end:
+            return None
+        offsets.append(offset)
+        crcs.append(crc)
+        combined, end = zlib_ng.crc32_combine(combined, crc, nbytes), offset + nbytes
+    label = names[0] if len(names) == 1 else f"one of {names[0]} to {names[-1]}"
+    return Bundle(file, label, offsets[0], edges[-1], combined, edges, offsets, crcs)
 
 
 def read_storage(file: SourceFile, storage: Storage, offset: int, out: memoryview, read_into: ReadInto) -> None:

@@ -19,6 +19,7 @@ from zero2hf.errors import CheckpointError
 from zero2hf.tensors import SourceFile, Storage
 
 RESTORE = "Copy it again from its source, or use another step."
+_BUFFER_BYTES = 2**16
 
 # What parsing raises when the bytes are not what the format promises.
 MALFORMED = (
@@ -47,6 +48,10 @@ def damaged(path: Path, cause: object) -> CheckpointError:
     return CheckpointError(f"{path} is damaged: {cause}. {RESTORE}")
 
 
+def changed(path: Path) -> CheckpointError:
+    return CheckpointError(f"{path} changed while it was being read. Wait until nothing writes to it, then run again.")
+
+
 @contextmanager
 def blaming(path: Path) -> Iterator[None]:
     """Put the failure of code that interprets a file's content down to that file."""
@@ -65,11 +70,11 @@ def opened(path: Path) -> Iterator[tuple[SourceFile, BinaryIO]]:
     with blaming(path):
         if peer := mounts.peer_of(path):
             remote = mounts.RemoteFile(peer, path)
-            yield remote.file, io.BufferedReader(remote)
+            yield remote.file, io.BufferedReader(remote, _BUFFER_BYTES)
             return
         if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would block
             raise ValueError("it is not a regular file")
-        with open(path, "rb") as stream:
+        with open(path, "rb", _BUFFER_BYTES) as stream:
             status = os.fstat(stream.fileno())
             yield SourceFile(path, status.st_size, status.st_mtime_ns, status.st_ino), stream
 
@@ -98,8 +103,12 @@ def read_small(path: Path) -> bytes:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(path, read_small(path))
+
+
+def parse_json(path: Path, data: bytes) -> dict[str, Any]:
     with blaming(path):
-        content = json.loads(read_small(path))  # given bytes, json honours a byte order mark
+        content = json.loads(data)  # given bytes, json honours a byte order mark
         if not isinstance(content, dict):
             raise ValueError("it holds no JSON object")
         return content

@@ -45,6 +45,8 @@ def children(value: Any) -> Iterable[Any]:
     if isinstance(value, Persistent):
         return (value.identifier,)
     if isinstance(value, Instance):
+        if not (value.states or value.elements or value.entries or value.keywords):
+            return (value.maker, *value.arguments)
         parts = (value.states or (), value.elements or (), children(value.entries), children(value.keywords))
         return (value.maker, *value.arguments, *(child for part in parts for child in part))
     return ()

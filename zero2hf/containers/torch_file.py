@@ -2,34 +2,37 @@
 
 from __future__ import annotations
 
-import hashlib
 import struct
-import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from zlib_ng import zlib_ng
-
 from zero2hf import limits
 from zero2hf.containers import unpickler
-from zero2hf.containers.files import LimitExceeded, blaming, opened, read_at
+from zero2hf.containers.files import LimitExceeded, blaming, changed, opened
+from zero2hf.containers.pickle_cache import Member
+from zero2hf.containers.pickle_cache import PickleCache as PickleCache
 from zero2hf.containers.records import Persistent, as_list, as_mapping, children
-from zero2hf.containers.torch_records import as_tensor, storage_reference
-from zero2hf.containers.zip_reader import LOCAL_MAGIC, read_members
+from zero2hf.containers.torch_records import TensorRecord, as_tensor, storage_reference
+from zero2hf.containers.windows import Windows
+from zero2hf.containers.zip_reader import LOCAL_MAGIC, Listing, Outlines, Place, Zip
 from zero2hf.tensors import LazyTensor, SourceFile, Storage, Stored, strided
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 LEGACY_VERSION = 1001
+STORAGE_FOLDER = "data/"
+MANY_MEMBERS = 256  # a directory of more is worth leaving unread
+_LEADING_MEMBERS = 4  # torch puts the pickle and the byte order among these
 
 
 @dataclass(frozen=True, eq=False)
 class TorchFile:
     file: SourceFile
     root: Any = field(repr=False)  # may be shared with other files: never change it
-    storages: dict[str, Storage] = field(repr=False)
-    records: dict[str, Storage] = field(repr=False)  # a zip's other members, the pickle among them
+    storages: Mapping[str, Storage] = field(repr=False)
+    records: Mapping[str, Storage] = field(repr=False)  # a zip's other members, the pickle among them
     saved_as: str | None  # a zip's top folder: the stem of the file's name when it was written
 
     @property
@@ -38,35 +41,55 @@ class TorchFile:
 
     def tensor(self, value: Any) -> LazyTensor:
         with blaming(self.path):
-            record = as_tensor(value)
+            record = value if isinstance(value, TensorRecord) else as_tensor(value)
             storage = self.storages[record.key]
             whole = Stored(storage, record.dtype, (storage.nbytes // record.dtype.itemsize,))
             return strided(whole, record.shape, record.strides, record.offset)
 
+    @property
+    def is_unlisted(self) -> bool:
+        """Whether its directory was left unread. `storages` and `records` then read it at their first use."""
+        return isinstance(self.storages, _Unlisted)
 
-class PickleCache:
-    """Parses each distinct pickle once: at stage 3 most ranks repeat the same one."""
+    def places(self, outlines: Outlines | None = None) -> dict[str, Place]:
+        """Where its members lie, by their names inside the top folder. None of that is kept.
 
-    def __init__(self) -> None:
-        self._roots: dict[bytes, Any] = {}
-        self._lock = threading.Lock()
-
-    def loads(self, data: bytes) -> Any:
-        digest = hashlib.sha256(data).digest()
-        with self._lock:
-            if digest not in self._roots:
-                self._roots[digest] = unpickler.loads(data)
-            return self._roots[digest]
+        Pass the same `outlines`, at first empty, for files that are alike.
+        """
+        if self.is_unlisted:
+            return _read_places(self.file, outlines)
+        members = {**self.records, **{STORAGE_FOLDER + key: storage for key, storage in self.storages.items()}}
+        return {name: (member.offset, member.nbytes, member.crc) for name, member in members.items()}
 
 
-def read_torch_file(path: Path, cache: PickleCache | None = None) -> TorchFile:
+class _Unlisted(Mapping[str, Storage]):
+    def __init__(self, file: SourceFile, folder: str, of_storages: bool) -> None:
+        self._file, self._folder, self._of_storages = file, folder, of_storages
+
+    @cached_property
+    def _listed(self) -> dict[str, Storage]:
+        storages, records = _sort_members(self._file, self._folder, _read_places(self._file))
+        return storages if self._of_storages else records
+
+    def __getitem__(self, key: str) -> Storage:
+        return self._listed[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._listed)
+
+    def __len__(self) -> int:
+        return len(self._listed)
+
+
+def read_torch_file(path: Path, cache: PickleCache | None = None, lazily: bool = False) -> TorchFile:
+    """`lazily` leaves a long zip directory unread until it is needed."""
     with opened(path) as (file, stream):
-        start = stream.read(len(LOCAL_MAGIC))
-        stream.seek(0)
+        windows = Windows(stream, file.size)
+        start = windows.read(0, min(file.size, len(LOCAL_MAGIC)))
         if start == LOCAL_MAGIC:
-            return _read_zip(file, stream, cache or PickleCache())
+            return read_zip(file, windows, Zip(windows, file.size), cache or PickleCache(), lazily)
         if start.startswith(b"\x80"):
-            return _read_legacy(file, stream)
+            return _read_legacy(file, stream, windows)
         raise ValueError("it was not written by torch.save" if start else "it is empty")
 
 
@@ -87,33 +110,43 @@ def persistent_ids(root: Any) -> Iterator[Persistent]:
                 pending.append(child)
 
 
-def read_member(stream: BinaryIO, member: Storage) -> bytes:
-    if member.nbytes > limits.PICKLE_BYTES:
-        raise LimitExceeded("its pickle's size", limits.PICKLE_BYTES)
-    data = read_at(stream, member.offset, member.nbytes)
-    if member.crc is not None and zlib_ng.crc32(data) != member.crc:
-        raise ValueError(f"{member.name} does not match its CRC-32")
-    return data
-
-
-def _read_zip(file: SourceFile, stream: BinaryIO, cache: PickleCache) -> TorchFile:
-    members = read_members(file, stream)
-    folder = next(iter(members), "").partition("/")[0]
-    storages, records = {}, {}
-    for name, member in members.items():
-        top, _, inner = name.partition("/")
-        if top != folder:
-            raise ValueError("its zip has more than one top folder")
-        if inner.startswith("data/"):
-            storages[inner.removeprefix("data/")] = member
-        else:
-            records[inner] = member
-    if "byteorder" in records and read_member(stream, records["byteorder"]) != b"little":
+def _little_endian(windows: Windows, listing: Listing) -> Listing:
+    if (place := listing.places.get("byteorder")) and Member(windows, "byteorder", *place).read() != b"little":
         raise ValueError("big-endian files are not supported")
-    return TorchFile(file, cache.loads(read_member(stream, records["data.pkl"])), storages, records, folder)
+    return listing
 
 
-def _read_legacy(file: SourceFile, stream: BinaryIO) -> TorchFile:
+def _read_places(file: SourceFile, outlines: Outlines | None = None) -> dict[str, Place]:
+    with opened(file.path) as (now, stream):
+        if (now.size, now.modified_ns, now.inode) != (file.size, file.modified_ns, file.inode):
+            raise changed(file.path)
+        windows = Windows(stream, file.size)
+        return _little_endian(windows, Zip(windows, file.size).list_all(outlines)).places
+
+
+def _sort_members(
+    file: SourceFile, folder: str, places: dict[str, Place]
+) -> tuple[dict[str, Storage], dict[str, Storage]]:
+    storages: dict[str, Storage] = {}
+    records: dict[str, Storage] = {}
+    for name, place in places.items():
+        kind = storages if name.startswith(STORAGE_FOLDER) else records
+        kind[name.removeprefix(STORAGE_FOLDER)] = Storage(file, f"{folder}/{name}", *place)
+    return storages, records
+
+
+def read_zip(file: SourceFile, windows: Windows, archive: Zip, cache: PickleCache, lazily: bool = False) -> TorchFile:
+    lazily = lazily and archive.count > MANY_MEMBERS
+    folder, places = _little_endian(windows, archive.list_first(_LEADING_MEMBERS) if lazily else archive.list_all())
+    if lazily and not places.get("data.pkl", (0, 0, None))[2]:
+        return read_zip(file, windows, archive, cache)
+    root = cache.load(Member(windows, f"{folder}/data.pkl", *places["data.pkl"]))
+    if lazily:
+        return TorchFile(file, root, _Unlisted(file, folder, True), _Unlisted(file, folder, False), folder)
+    return TorchFile(file, root, *_sort_members(file, folder, places), folder)
+
+
+def _read_legacy(file: SourceFile, stream: BinaryIO, windows: Windows) -> TorchFile:
     if unpickler.load(stream) != LEGACY_MAGIC or unpickler.load(stream) != LEGACY_VERSION:
         raise ValueError("it was not written by torch.save")
     if as_mapping(unpickler.load(stream)).get("little_endian") is False:
@@ -131,11 +164,13 @@ def _read_legacy(file: SourceFile, stream: BinaryIO) -> TorchFile:
     for key in keys:
         if not isinstance(key, str):
             raise ValueError("its list of storages is garbled")
-        length, nbytes = sizes[key]
+        nbytes = sizes[key][1]
         if offset + 8 + nbytes > file.size:
             raise ValueError("it ends early, so it was probably truncated")
-        if struct.unpack("<q", read_at(stream, offset, 8)) != (length,):
-            raise ValueError(f"the storage {key} does not have the length that the pickle gives")
         storages[key] = Storage(file, key, offset + 8, nbytes)
         offset += 8 + nbytes
+    lengths = windows.read_each([(storage.offset - 8, 8) for storage in storages.values()])
+    for key, length in zip(storages, lengths, strict=True):
+        if struct.unpack("<q", length) != (sizes[key][0],):
+            raise ValueError(f"the storage {key} does not have the length that the pickle gives")
     return TorchFile(file, root, storages, {}, None)

@@ -8,8 +8,9 @@ gigabytes, or hash a tuple for ever.
 from __future__ import annotations
 
 import io
+import pickle
 import pickletools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import IO, Any, BinaryIO, cast
 
 from zero2hf import limits
@@ -25,6 +26,10 @@ _LITERALS = frozenset(
 _CONTAINERS = (dict, list, tuple, set, frozenset, Instance, Persistent)
 _KEY_PARTS = 256  # hashing walks a key each time, shared parts included
 _COLLISIONS = 64
+_OPERATIONS = {operation.code.encode("latin-1"): operation for operation in pickletools.opcodes}
+
+# What an operation does with its argument (by default, push it), and how that is decoded or what it always is.
+_Step = tuple[Callable[[Any], None] | None, Callable[[IO[bytes]], Any] | None, Any]
 
 
 class _Machine:
@@ -33,31 +38,46 @@ class _Machine:
         self.outer: list[list[Any]] = []
         self.memo: dict[int, Any] = {}
         self.keys_by_hash: dict[int, set[Any]] = {}
+        self.operations = 0
 
-    def run(self, stream: IO[bytes]) -> Any:
-        handlers: dict[str, Callable[[Any], None]] = {}
-        for number, (operation, argument, _) in enumerate(pickletools.genops(stream)):
-            if number > limits.PICKLE_OPERATIONS:
-                raise LimitExceeded("its pickle's number of operations", limits.PICKLE_OPERATIONS)
-            name = operation.name
-            if name in _LITERALS:
-                self.stack.append(argument)
-            elif name in _CONSTANTS:
-                self.stack.append(_CONSTANTS[name])
+    def run(self, stream: IO[bytes]) -> None:
+        """`pickletools.genops` would take twice as long."""
+        steps: dict[bytes, _Step] = {}
+        read = stream.read
+        for number in range(self.operations, limits.PICKLE_OPERATIONS + 1):
+            if (code := read(1)) == pickle.STOP:
+                self.operations = number
+                return
+            handler, decode, constant = steps.get(code) or steps.setdefault(code, self._step_for(code))
+            argument = decode(stream) if decode else constant
+            if handler:
+                handler(argument)
             else:
-                if name not in handlers:
-                    if not hasattr(self, f"_{name.lower()}"):
-                        raise ValueError(f"the operation {name} is not supported")
-                    handlers[name] = getattr(self, f"_{name.lower()}")
-                handlers[name](argument)
-        return self.stack.pop()
+                self.stack.append(argument)
+        raise LimitExceeded("its pickle's number of operations", limits.PICKLE_OPERATIONS)
+
+    def _step_for(self, code: bytes) -> _Step:
+        if code not in _OPERATIONS:
+            raise ValueError(f"the operation {code!r} is unknown" if code else "it has no end")
+        name, argument = _OPERATIONS[code].name, _OPERATIONS[code].arg
+        handler = getattr(self, f"_{name.lower()}", None)
+        if not (handler or name in _LITERALS or name in _CONSTANTS):
+            raise ValueError(f"the operation {name} is not supported")
+        return handler, argument.reader if argument else None, _CONSTANTS.get(name)
+
+    def changing(self) -> Any:
+        """The value that the next operation adds to."""
+        return self.stack[-1]
 
     def since_mark(self) -> list[Any]:
         items, self.stack = self.stack, self.outer.pop()
         return items
 
     def last(self, count: int) -> list[Any]:
-        return [self.stack.pop() for _ in range(count)][::-1]
+        if len(items := self.stack[-count:]) < count:
+            raise ValueError("an operation lacks an operand")
+        del self.stack[-count:]
+        return items
 
     def key(self, key: Any) -> Any:
         """Let through only keys that are cheap to hash and do not pile up in one bucket."""
@@ -79,14 +99,14 @@ class _Machine:
         return key
 
     def extend(self, items: list[Any]) -> None:
-        target = self.stack[-1]
+        target = self.changing()
         if isinstance(target, Instance):
             target.elements = target.elements or []
             target = target.elements
         list.extend(target, items)
 
     def update(self, items: list[Any]) -> None:
-        target = self.stack[-1]
+        target = self.changing()
         if isinstance(target, Instance):
             target.entries = target.entries or {}
             target = target.entries
@@ -100,7 +120,7 @@ class _Machine:
     def _proto(self, _: Any) -> None:
         pass
 
-    _frame = _stop = _proto
+    _frame = _proto
 
     def _mark(self, _: Any) -> None:
         if len(self.outer) > limits.NESTING:
@@ -180,7 +200,7 @@ class _Machine:
 
     def _additems(self, _: Any) -> None:
         items = self.since_mark()
-        set.update(self.stack[-1], map(self.key, items))
+        set.update(self.changing(), map(self.key, items))
 
     def _frozenset(self, _: Any) -> None:
         items = self.since_mark()
@@ -197,7 +217,8 @@ class _Machine:
         self.stack.append(Global(module, name))
 
     def _reduce(self, _: Any) -> None:
-        self.create(*self.last(2))
+        arguments = self.stack.pop()
+        self.create(self.stack.pop(), arguments)
 
     def _newobj(self, _: Any) -> None:
         maker, arguments = self.last(2)
@@ -208,7 +229,7 @@ class _Machine:
         self.create(maker, arguments, True, keywords)
 
     def _build(self, _: Any) -> None:
-        state, target = self.stack.pop(), self.stack[-1]
+        state, target = self.stack.pop(), self.changing()
         if not isinstance(target, Instance):
             raise ValueError("state is given to something that is no object")
         target.states = target.states or []
@@ -218,8 +239,9 @@ class _Machine:
         self.stack[-1] = Persistent(self.stack[-1])
 
 
-def _check_nesting(root: Any) -> None:
-    level, seen = [root], {id(root)}
+def _check_nesting(root: Any, checked: Iterable[int] = ()) -> set[int]:
+    """Returns the ids of the containers in `root`. Those with the ids `checked` are not entered."""
+    level, seen = [root], {id(root), *checked}
     visits = 0
     for _ in range(limits.NESTING):
         below = []
@@ -232,14 +254,16 @@ def _check_nesting(root: Any) -> None:
             if visits > limits.PICKLE_OPERATIONS:  # many objects can share one long list of arguments
                 raise LimitExceeded("its pickle's number of references", limits.PICKLE_OPERATIONS)
         if not below:
-            return
+            return seen
         level = below
     raise LimitExceeded("its pickle's nesting", limits.NESTING)
 
 
 def _load(stream: IO[bytes]) -> Any:
+    machine = _Machine()
     try:
-        root = _Machine().run(stream)
+        machine.run(stream)
+        root = machine.stack.pop()
     except LimitExceeded:
         raise
     except MALFORMED as error:
@@ -250,6 +274,54 @@ def _load(stream: IO[bytes]) -> Any:
 
 def loads(data: bytes) -> Any:
     return _load(io.BytesIO(data))
+
+
+class _Resumed(_Machine):
+    """Goes on where another machine stopped, and changes nothing of what that one built."""
+
+    def __init__(self, paused: _Machine) -> None:
+        super().__init__()
+        self.stack, self.outer, self.operations = list(paused.stack), [[{}]], paused.operations
+        self._paused, self.borrowed = paused, set(map(id, paused.stack))
+
+    def changing(self) -> Any:
+        if id(self.stack[-1]) in self.borrowed:
+            raise ValueError("it changes what it shares")
+        return self.stack[-1]
+
+    def _get(self, index: int) -> None:
+        if index in self.memo:
+            self.stack.append(self.memo[index])
+            return
+        if (value := self._paused.memo[index]) is self._paused.outer[0][0]:
+            raise ValueError("it holds itself")
+        self.borrowed.add(id(value))
+        self.stack.append(value)
+
+    _binget = _long_binget = _get
+
+    def _memoize(self, _: Any) -> None:
+        raise ValueError("it numbers its memo by counting")
+
+
+class Beginning:
+    """The first entries of a pickled dictionary, parsed once for all the pickles that begin with them.
+
+    Whatever is unusual raises one of `MALFORMED`. `loads` then has the last word on that pickle.
+    """
+
+    def __init__(self, data: bytes) -> None:
+        self._machine, stream = _Machine(), io.BytesIO(data + pickle.STOP)
+        self._machine.run(stream)
+        ((root,),) = self._machine.outer
+        if stream.tell() <= len(data) or root != {} or id(root) in _check_nesting(self._machine.stack):
+            raise ValueError("it is not the beginning of a dictionary")
+
+    def complete(self, rest: bytes) -> Any:
+        machine = _Resumed(self._machine)
+        machine.run(io.BytesIO(rest))
+        _check_nesting(root := machine.stack.pop(), map(id, self._machine.stack))
+        return root
 
 
 class _Budgeted:

@@ -6,11 +6,14 @@
 from __future__ import annotations
 
 import struct
-from typing import BinaryIO
+from collections.abc import Iterator, Sequence
+from itertools import compress
+from operator import add
+from typing import NamedTuple
 
 from zero2hf import limits
-from zero2hf.containers.files import LimitExceeded, read_at
-from zero2hf.tensors import SourceFile, Storage
+from zero2hf.containers.files import LimitExceeded
+from zero2hf.containers.windows import Windows
 
 LOCAL = struct.Struct("<4s5H3I2H")
 CENTRAL = struct.Struct("<4s6H3I5H2I")
@@ -21,28 +24,25 @@ LOCAL_MAGIC, CENTRAL_MAGIC, END_MAGIC = b"PK\x03\x04", b"PK\x01\x02", b"PK\x05\x
 END64_MAGIC, LOCATOR64_MAGIC = b"PK\x06\x06", b"PK\x06\x07"
 IN_ZIP64 = 0xFFFFFFFF  # the value is in the member's zip64 field
 
+_ENTRY = struct.Struct("<4s6xH4x3I3H8xI")  # what is needed of CENTRAL
+_HEADER = struct.Struct("<4s22x2H")  # and of LOCAL
 
-def _directory(file: SourceFile, stream: BinaryIO) -> tuple[int, int, int]:
-    """The number of members, and the size and offset of their directory."""
-    length = min(file.size, 0xFFFF + END.size + LOCATOR64.size)
-    tail = read_at(stream, file.size - length, length)
-    at = tail.rfind(END_MAGIC, 0, length - END.size + len(END_MAGIC))
-    if at < 0:
-        raise ValueError("its zip directory is missing, so it was truncated or is still being written")
-    count, nbytes, offset = END.unpack_from(tail, at)[4:7]
-    if at >= LOCATOR64.size and tail.startswith(LOCATOR64_MAGIC, at - LOCATOR64.size):
-        where = LOCATOR64.unpack_from(tail, at - LOCATOR64.size)[2]
-        record = END64.unpack(read_at(stream, min(where, file.size), END64.size))
-        if record[0] != END64_MAGIC:
-            raise ValueError("its zip64 directory is not where it should be")
-        count, nbytes, offset = record[7:]
-    if count > limits.ENTRIES:
-        raise LimitExceeded("its number of zip members", limits.ENTRIES)
-    if nbytes > limits.HEADER_BYTES:
-        raise LimitExceeded("the size of its zip directory", limits.HEADER_BYTES)
-    if offset + nbytes > file.size:
-        raise ValueError("its zip directory lies beyond its end")
-    return count, nbytes, offset
+Place = tuple[int, int, int | None]  # of a member: its offset in the file, its size and its CRC-32
+_LONG_ENTRY = 1024
+_OUTLINES_KEPT = 8  # a save has one for each length of a rank's number
+
+
+class Listing(NamedTuple):
+    folder: str  # the one at the top
+    places: dict[str, Place]  # by the name inside it
+
+
+class _Entry(NamedTuple):
+    name: bytes
+    header: int  # its offset in the file
+    nbytes: int
+    crc: int
+    lengths: tuple[int, int, int]  # of its name, extra field and comment in the directory
 
 
 def _widen(values: list[int], extra: bytes) -> list[int]:
@@ -55,40 +55,137 @@ def _widen(values: list[int], extra: bytes) -> list[int]:
         at += 4 + length
 
 
-def read_members(file: SourceFile, stream: BinaryIO) -> dict[str, Storage]:
-    count, directory_bytes, directory_offset = _directory(file, stream)
-    directory = read_at(stream, directory_offset, directory_bytes)
-    found: dict[str, tuple[int, int, int]] = {}
-    at = 0
-    for _ in range(count):
-        fields = CENTRAL.unpack_from(directory, at)
-        crc, packed, nbytes, name_length, extra_length, comment_length = fields[7:13]
-        name_at = at + CENTRAL.size
-        raw_name, header = directory[name_at : name_at + name_length], fields[16]
-        name = raw_name.decode("utf-8", "replace")
-        if fields[0] != CENTRAL_MAGIC or name in found:
+class Zip:
+    """The zip that takes up `size` bytes from `start` in a file."""
+
+    def __init__(self, windows: Windows, size: int, start: int = 0) -> None:
+        self._windows, self._size, self._start = windows, size, start
+        self.count, self._directory_bytes, self._directory_offset = self._find_directory()
+        if self.count > limits.ENTRIES:
+            raise LimitExceeded("its number of zip members", limits.ENTRIES)
+        if self._directory_bytes > limits.HEADER_BYTES:
+            raise LimitExceeded("the size of its zip directory", limits.HEADER_BYTES)
+        if self._directory_offset + self._directory_bytes > size:
+            raise ValueError("its zip directory lies beyond its end")
+
+    def _read(self, offset: int, nbytes: int) -> bytes:
+        return self._windows.read(self._start + offset, nbytes)
+
+    def _find_directory(self) -> tuple[int, int, int]:
+        length = min(self._size, 0xFFFF + END.size + LOCATOR64.size)
+        tail = self._read(self._size - length, length)
+        at = tail.rfind(END_MAGIC, 0, length - END.size + len(END_MAGIC))
+        if at < 0:
+            raise ValueError("its zip directory is missing, so it was truncated or is still being written")
+        if at < LOCATOR64.size or not tail.startswith(LOCATOR64_MAGIC, at - LOCATOR64.size):
+            return END.unpack_from(tail, at)[4:7]
+        record = END64.unpack(self._read(LOCATOR64.unpack_from(tail, at - LOCATOR64.size)[2], END64.size))
+        if record[0] != END64_MAGIC:
+            raise ValueError("its zip64 directory is not where it should be")
+        return record[7:]
+
+    def _entries(self, directory: bytes, count: int) -> Iterator[_Entry]:
+        at = 0
+        for _ in range(count):
+            magic, method, crc, packed, nbytes, name_bytes, extra, comment, header = _ENTRY.unpack_from(directory, at)
+            name_end = at + _ENTRY.size + name_bytes
+            name = directory[name_end - name_bytes : name_end]
+            if magic != CENTRAL_MAGIC:
+                raise ValueError("its zip directory is garbled")
+            if IN_ZIP64 in (nbytes, packed, header):
+                nbytes, packed, header = _widen([nbytes, packed, header], directory[name_end : name_end + extra])
+            if method or packed != nbytes:
+                raise ValueError(f"{_text(name)} is compressed, which torch.save never does")
+            yield _Entry(name, self._start + header, nbytes, crc, (name_bytes, extra, comment))
+            at = name_end + extra + comment
+
+    def _data_offset(self, entry: _Entry, header: bytes) -> int:
+        magic, name_bytes, extra = _HEADER.unpack_from(header)
+        if magic != LOCAL_MAGIC or name_bytes != len(entry.name) or not header.endswith(entry.name):
+            raise ValueError(f"the header of {_text(entry.name)} is garbled")
+        offset: int = entry.header + len(header) + extra
+        if offset + entry.nbytes > self._start + self._directory_offset:
+            raise ValueError(f"{_text(entry.name)} reaches beyond the end of the data")
+        return offset
+
+    def _parse(self, directory: bytes, count: int) -> tuple[Listing, list[_Entry]]:
+        entries = list(self._entries(directory, count))
+        prefix = entries[0].name.partition(b"/")[0] + b"/" if entries else b"/"
+        if not all(entry.name.startswith(prefix) for entry in entries):
+            raise ValueError("its zip has more than one top folder")
+        names = [_text(entry.name[len(prefix) :]) for entry in entries]
+        if len(set(names)) < count:
             raise ValueError("its zip directory is garbled")
-        if IN_ZIP64 in (nbytes, packed, header):
-            extra = directory[name_at + name_length : name_at + name_length + extra_length]
-            nbytes, packed, header = _widen([nbytes, packed, header], extra)
-        if fields[4] != 0 or packed != nbytes:
-            raise ValueError(f"{name} is compressed, which torch.save never does")
-        offset = _data_offset(stream, min(header, file.size), raw_name) if nbytes else 0
-        if offset + nbytes > directory_offset:
-            raise ValueError(f"{name} reaches beyond the end of the data")
-        found[name] = offset, nbytes, crc
-        at = name_at + name_length + extra_length + comment_length
-    has_crcs = any(crc for _, _, crc in found.values())  # torch can be told to write zeros instead
-    return {
-        name: Storage(file, name, offset, nbytes, crc if has_crcs else None)
-        for name, (offset, nbytes, crc) in found.items()
-    }
+        spans = [(entry.header, LOCAL.size + len(entry.name)) for entry in entries if entry.nbytes]
+        headers = iter(self._windows.read_each(spans))
+        offsets = [self._data_offset(entry, next(headers)) if entry.nbytes else 0 for entry in entries]
+        sizes, crcs = [entry.nbytes for entry in entries], [entry.crc for entry in entries]
+        return _listing(prefix, names, offsets, sizes, crcs), entries
+
+    def list_first(self, count: int) -> Listing:
+        """Only all members together tell whether the file has CRCs: these may wrongly say that it has none."""
+        return self._parse(self._read(self._directory_offset, min(self._directory_bytes, _LONG_ENTRY * count)), count)[
+            0
+        ]
+
+    def list_all(self, outlines: Outlines | None = None) -> Listing:
+        """A zip that fits one of `outlines` is not parsed entry by entry. Otherwise its own is added to them."""
+        directory = self._read(self._directory_offset, self._directory_bytes)
+        key, usable = (self.count, len(directory)), outlines if not self._start and self._size < IN_ZIP64 else None
+        if usable and key in usable and (listing := usable[key].fit(directory, self._windows, self._directory_offset)):
+            return listing
+        listing, entries = self._parse(directory, self.count)
+        if usable is not None and entries and len(usable) < _OUTLINES_KEPT:
+            usable[key] = Outline(entries, list(listing.places))
+        return listing
 
 
-def _data_offset(stream: BinaryIO, header: int, name: bytes) -> int:
-    record = read_at(stream, header, LOCAL.size + len(name))
-    fields = LOCAL.unpack_from(record)
-    if fields[0] != LOCAL_MAGIC or fields[9] != len(name) or record[LOCAL.size :] != name:
-        raise ValueError(f"the header of {name.decode('utf-8', 'replace')} is garbled")
-    extra_length: int = fields[10]
-    return header + len(record) + extra_length
+class Outline:
+    """The names of a zip's members, which the ranks of a save share but for the top folder.
+
+    With them, one call unpacks a whole directory, and the checks of `Zip` are made on columns.
+    """
+
+    def __init__(self, entries: list[_Entry], names: list[str]) -> None:
+        self._names, self._filled = names, [bool(entry.nbytes) for entry in entries]
+        self._prefix_bytes = entries[0].name.index(b"/") + 1
+        self._inner = [entry.name[self._prefix_bytes :] for entry in entries]
+        self._lengths = list(zip(*(entry.lengths for entry in entries), strict=True))
+        self._header_bytes = [LOCAL.size + len(entry.name) for entry in entries if entry.nbytes]
+        described = (f"{_ENTRY.format[1:]}{entry.lengths[0]}s{sum(entry.lengths[1:])}x" for entry in entries)
+        self._directory = struct.Struct("<" + "".join(described))
+        self._headers = struct.Struct(
+            "<" + "".join(f"{_HEADER.format[1:]}{n - LOCAL.size}s" for n in self._header_bytes)
+        )
+
+    def fit(self, directory: bytes, windows: Windows, end: int) -> Listing | None:
+        """`None` for a zip that differs or is unsound, which `Zip` then explains. Its data stops at `end`."""
+        fields = self._directory.unpack_from(directory)
+        magics, methods, crcs, packed, sizes, *lengths, places, names = (fields[at::10] for at in range(10))
+        prefix = names[0][: self._prefix_bytes]
+        if (set(magics), set(methods), packed, lengths) != ({CENTRAL_MAGIC}, {0}, sizes, self._lengths):
+            return None
+        if prefix.find(b"/") != len(prefix) - 1 or b"".join(names) != prefix + prefix.join(self._inner):
+            return None
+        if list(map(bool, sizes)) != self._filled or max(places) >= end:
+            return None
+        starts = list(compress(places, sizes))
+        fields = self._headers.unpack(b"".join(windows.read_each(list(zip(starts, self._header_bytes, strict=True)))))
+        expected = tuple(compress(names, sizes))
+        if (set(fields[::4]), fields[1::4], fields[3::4]) != ({LOCAL_MAGIC}, tuple(map(len, expected)), expected):
+            return None
+        found = map(add, map(add, starts, self._header_bytes), fields[2::4])
+        offsets = [next(found) if filled else 0 for filled in self._filled]
+        return _listing(prefix, self._names, offsets, sizes, crcs) if max(map(add, offsets, sizes)) <= end else None
+
+
+Outlines = dict[tuple[int, int], Outline]
+
+
+def _listing(prefix: bytes, names: list[str], offsets: list[int], sizes: Sequence[int], crcs: Sequence[int]) -> Listing:
+    known = crcs if any(crcs) else [None] * len(crcs)  # torch can be told to write zeros instead
+    return Listing(_text(prefix[:-1]), dict(zip(names, zip(offsets, sizes, known, strict=True), strict=True)))
+
+
+def _text(name: bytes) -> str:
+    return name.decode("utf-8", "replace")

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
-from zero2hf.engine.pool import run_all
 from zero2hf.engine.reader import Reader
-from zero2hf.tensors import LazyTensor, Storage, Stored, lazy
+from zero2hf.tensors import LazyTensor, Read, Storage, Stored, lazy
 
 _BLOCKS_IN_A_TASK = 4096
 
@@ -19,11 +19,14 @@ class Block(NamedTuple):
     stop: int
 
 
+def reads_of(tensors: Iterable[LazyTensor]) -> Iterator[Read]:
+    return (read for tensor in tensors if tensor.numel for read in tensor.reads(0, tensor.numel))
+
+
 def storages_of(tensors: Iterable[LazyTensor]) -> list[Storage]:
     """Every storage that `tensors` draw on, in a fixed order."""
-    spans = (tensor.reads(0, tensor.numel) for tensor in tensors if tensor.numel)
-    groups = dict.fromkeys(read.storages for reads in spans for read in reads)
-    return list(dict.fromkeys(storage for group in groups for storage in group))
+    groups = {id(read.storages): read.storages for read in reads_of(tensors)}  # hashing one visits every rank
+    return list(dict.fromkeys(chain.from_iterable(groups.values())))
 
 
 def known_crc(tensor: LazyTensor) -> int | None:
@@ -76,4 +79,4 @@ def run_task(
 
 def for_each_block(tensors: Sequence[LazyTensor], reader: Reader, work: Callable[[Block], None]) -> None:
     """Call `work` on the reader's threads. The blocks do not depend on how many there are."""
-    run_all(lambda task: run_task(task, tensors, reader, work), tasks_of(tensors), reader.threads)
+    reader.run(lambda task: run_task(task, tensors, reader, work), tasks_of(tensors))

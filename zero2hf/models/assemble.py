@@ -36,10 +36,10 @@ class Assembler:
     """transformers is imported only once a model is really needed: it costs seconds."""
 
     def __init__(self, location: Location, hints: Hints, options: Options, notes: Notes) -> None:
-        self._location, self._hints, self._options, self._notes = location, hints, options, notes
+        self._location, self.hints, self._options, self._notes = location, hints, options, notes
 
     def _sources(self, adapter_config: dict[str, str]) -> Sources:
-        named = adapter_config.get("base_model_name_or_path") or self._hints.base
+        named = adapter_config.get("base_model_name_or_path") or self.hints.base
         return Sources(self._location, self._options, named, adapter_config.get("revision"), self._notes)
 
     @cached_property
@@ -70,7 +70,7 @@ class Assembler:
         if options.raw and not options.base:
             return raw.state_dict(checkpoint, checkpoint.weights, forced, options, notes)
 
-        adapter_set = AdapterSet(self._location, self._hints, options, notes)
+        adapter_set = AdapterSet(self._location, self.hints, options, notes)
         names = TrainingNames(clean_names(checkpoint.weights), adapter_set.method_prefixes())
         if not names.parsed:
             adapter_set.require_none_expected(names)

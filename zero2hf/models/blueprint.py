@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from zero2hf.models.assembly import Tensors
 from zero2hf.models.config_edits import Document
 from zero2hf.models.tracing import Trace
 from zero2hf.tensors import FLOAT32, DType, LazyTensor, Shape, cast
+from zero2hf.tensors.origin import origin_of
 
 
 @contextmanager
@@ -44,6 +46,9 @@ class Blueprint:
                 self.document = config_edits.with_legacy_rope(self.document)
             self.model = self.build()
             self.conversions = internals.conversions(self.model)
+        # Tens of thousands of experts are asked about and traced several times, at seconds each time.
+        self.target = cache(self.conversions.target)
+        self._last_load: tuple[dict[str, LazyTensor], dict[str, LazyTensor]] | None = None
         self._meta = self.model.state_dict(keep_vars=True)
         self.shapes: dict[str, Shape] = {name: tuple(tensor.shape) for name, tensor in self._meta.items()}
         self.buffers = {name for name, _ in self.model.named_buffers(remove_duplicate=False)}
@@ -98,11 +103,13 @@ class Blueprint:
 
     def load(self, saved: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
         """What `from_pretrained` would make of tensors under saved names. Those without a place are left out."""
-        trace = Trace()
-        stand_ins = {name: trace.stand_in(tensor, self.dtype.as_torch) for name, tensor in saved.items()}
-        with self._asking_transformers("fit the tensors into"), trace:
-            loaded = self.conversions.load(stand_ins)
-        return {name: trace.lazy(meta) for name, meta in loaded.items()}
+        if self._last_load is None or self._last_load[0] != saved:
+            trace = Trace()
+            stand_ins = {name: trace.stand_in(tensor, self.dtype.as_torch) for name, tensor in saved.items()}
+            with self._asking_transformers("fit the tensors into"), trace:
+                loaded = self.conversions.load(stand_ins)
+            self._last_load = dict(saved), {name: trace.lazy(meta) for name, meta in loaded.items()}
+        return dict(self._last_load[1])
 
     def with_ties(self, loaded: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
         """Add the tied names that a saved model leaves out."""
@@ -130,7 +137,7 @@ class Blueprint:
             stand_ins[name] = trace.stand_in(tensors[name], FLOAT32.as_torch if wide else self._meta[name].dtype)
         with self._asking_transformers("save"), trace:
             saved = self.conversions.save(stand_ins, like, only)
-        sources = {name: trace.lazy(meta) for name, meta in saved.items()}
+        sources = {name: origin_of(trace.lazy(meta)) for name, meta in saved.items()}
         buffers = {tensors[name] for name in self.buffers if name in tensors}
         return Tensors(
             {name: cast(sources[name], DType.of(meta.dtype)) for name, meta in saved.items()},

@@ -51,7 +51,7 @@ class Chooser:
             names.evidence(),
             names.weights,
             blueprint.shapes,
-            lambda name: blueprint.conversions.target(name) is not None,
+            lambda name: blueprint.target(name) is not None,
             self._prefix,
             trainer,
         )

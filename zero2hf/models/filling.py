@@ -24,7 +24,7 @@ def load_base(blueprint: Blueprint, base: Base) -> Named:
     """The base's tensors under the model's names, tied as loading would tie them."""
     patterns = set(map(layer_pattern, blueprint.shapes))
     for name in base.tensors:
-        beyond = blueprint.conversions.target(name) is None and not blueprint.ignores(name)
+        beyond = blueprint.target(name) is None and not blueprint.ignores(name)
         if beyond and layer_pattern(blueprint.conversions.renamed(name)) in patterns:
             raise ModelError(f"{base.folder} holds {name}, so it is deeper than the trained model. {_RIGHT_BASE}")
     tensors = blueprint.load(base.tensors)

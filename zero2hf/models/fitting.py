@@ -35,7 +35,7 @@ class Fit:
             transposed = weight.tensor and own in shapes and _is_transposed(weight.tensor.shape, shapes[own])
             if own in shapes and not transposed:
                 self.direct[name] = own
-            elif transposed or self.blueprint.conversions.target(name) not in taken:
+            elif transposed or self.blueprint.target(name) not in taken:
                 self.converted.append(name)
             else:
                 self.strays.append(name)
@@ -55,7 +55,7 @@ class Fit:
         """Whether an adapter on `module` finds it when loaded: under that name, or one that PEFT converts."""
         if module in self.blueprint.modules:
             return True
-        target, backbone = self.blueprint.conversions.target(f"{module}.weight"), self.blueprint.model.base_model_prefix
+        target, backbone = self.blueprint.target(f"{module}.weight"), self.blueprint.model.base_model_prefix
         return target is not None and target.removeprefix(f"{backbone}.") != f"{module}.weight".removeprefix(
             f"{backbone}."
         )

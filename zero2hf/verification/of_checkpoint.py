@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+from itertools import chain
+
 from zero2hf.checkpoints.checkpoint import Checkpoint
 from zero2hf.checkpoints.deepspeed.copies import check_copies
 from zero2hf.checkpoints.deepspeed.moments import files_below
@@ -10,14 +13,18 @@ from zero2hf.checkpoints.deepspeed.reader import DeepSpeedReader
 from zero2hf.checkpoints.deepspeed.save import Save
 from zero2hf.checkpoints.locate import locate_also
 from zero2hf.checkpoints.trainers import Location
+from zero2hf.containers.bundle import Bundle
 from zero2hf.containers.files import whole_file
-from zero2hf.containers.torch_file import read_torch_file
+from zero2hf.containers.torch_file import TorchFile, read_torch_file
+from zero2hf.containers.windows import READS_IN_FLIGHT
+from zero2hf.containers.zip_reader import Outlines
 from zero2hf.engine.blocks import storages_of
 from zero2hf.engine.compare import compare
+from zero2hf.engine.pool import map_in_order
 from zero2hf.engine.reader import Reader
 from zero2hf.errors import CheckpointError
 from zero2hf.models import raw
-from zero2hf.tensors import Storage, cast
+from zero2hf.tensors import SourceFile, Storage, cast
 from zero2hf.text import some
 from zero2hf.verification.findings import Findings
 
@@ -33,6 +40,32 @@ def _compare_copies_in_full(checkpoint: Checkpoint, findings: Findings) -> None:
         for probe, gap in zip(probes, gaps, strict=True)
         if gap.elements
     )
+
+
+def _other_members(files: Sequence[TorchFile], known: Iterable[Storage], findings: Findings) -> list[Storage]:
+    """Those that hold bytes and are not among `known`, alone or in a bundle."""
+    offsets: dict[SourceFile, list[Sequence[int]]] = {}
+    for storage in known:
+        offsets.setdefault(storage.file, []).append(
+            storage.offsets if isinstance(storage, Bundle) else [storage.offset]
+        )
+    outlines: Outlines = {}
+
+    def others_of(file: TorchFile) -> list[Storage] | CheckpointError:
+        if not file.is_unlisted:
+            return [*file.storages.values(), *file.records.values()]
+        try:
+            places = file.places(outlines)
+        except CheckpointError as fault:
+            return fault
+        seen = set(chain.from_iterable(offsets.get(file.file, ())))
+        return [
+            Storage(file.file, f"{file.saved_as}/{name}", *p) for name, p in places.items() if p[1] and p[0] not in seen
+        ]
+
+    found = map_in_order(others_of, files, READS_IN_FLIGHT)
+    findings.add(fault for fault in found if isinstance(fault, CheckpointError))
+    return [member for members in found if isinstance(members, list) for member in members]
 
 
 def verify_checkpoint(location: Location, findings: Findings) -> None:
@@ -57,7 +90,7 @@ def verify_checkpoint(location: Location, findings: Findings) -> None:
                 files.append(read_torch_file(path))
             else:
                 storages.append(whole_file(path))
-    storages += [member for file in files for member in (*file.storages.values(), *file.records.values())]
+    storages += _other_members(files, storages, findings)
     findings.read_everything(tensors, weights.buffers if weights else (), dict.fromkeys(storages))
 
     if unguarded := sorted({storage.file.path.name for storage in storages if storage.crc is None}):

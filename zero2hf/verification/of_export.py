@@ -42,7 +42,7 @@ def blueprint_of(config: Path | None, options: Options) -> Blueprint | None:
 def as_loaded(tensors: dict[str, LazyTensor], blueprint: Blueprint) -> dict[str, LazyTensor]:
     """What the model holds after loading, ties included, and then the tensors that it has no place for."""
     loaded = blueprint.with_ties(blueprint.load(tensors))
-    return loaded | {name: tensor for name, tensor in tensors.items() if blueprint.conversions.target(name) is None}
+    return loaded | {name: tensor for name, tensor in tensors.items() if blueprint.target(name) is None}
 
 
 def _hollow(name: str, part: Part) -> str:
@@ -52,7 +52,7 @@ def _hollow(name: str, part: Part) -> str:
 def _check_model(part: Part, blueprint: Blueprint, findings: Findings) -> None:
     hollow = {name for name, tensor in part.tensors.items() if tensor.shape == (0,) != blueprint.shapes.get(name)}
     findings.add(_hollow(name, part) for name in sorted(hollow))
-    reported = {blueprint.conversions.target(name) for name in hollow}
+    reported = {blueprint.target(name) for name in hollow}
     reported.update(name for tie in blueprint.ties if reported.intersection(tie) for name in tie)
     loaded = as_loaded({name: tensor for name, tensor in part.tensors.items() if name not in hollow}, blueprint)
     for name in blueprint.required:
@@ -113,7 +113,7 @@ def check_structure(export: Export, findings: Findings) -> set[str]:
         with findings.noting():
             if blueprint := blueprint_of(export.config, findings.options):
                 _check_model(model, blueprint, findings)
-                buffers = {name for name in model.tensors if blueprint.conversions.target(name) in blueprint.buffers}
+                buffers = {name for name in model.tensors if blueprint.target(name) in blueprint.buffers}
             else:
                 findings.notes.warn(
                     f"No config.json that transformers knows describes {export.path}, so it may lack tensors."

@@ -11,7 +11,7 @@ from zlib_ng import zlib_ng
 
 from zero2hf.checkpoints.export import Export
 from zero2hf.checkpoints.trainers import Location
-from zero2hf.containers.files import list_folder, read_json, read_small
+from zero2hf.containers.files import list_folder, parse_json, read_small
 from zero2hf.exports.folders import ADAPTER_FOLDER
 from zero2hf.exports.manifest import Manifest
 from zero2hf.models.adapter_configs import CONFIG_NAME
@@ -49,8 +49,9 @@ def check_side_files(export: Export, findings: Findings) -> None:
             _check_recorded(folder, manifest, findings)
         for path in (folder / name for name in list_folder(folder) if name.endswith("config.json")):
             with findings.noting():
-                base = read_json(path).get("base_model_name_or_path") if path.name == CONFIG_NAME else None
-                if read_json(path) and read_small(path).startswith(codecs.BOM_UTF8):
+                content = parse_json(path, data := read_small(path))
+                base = content.get("base_model_name_or_path") if path.name == CONFIG_NAME else None
+                if content and data.startswith(codecs.BOM_UTF8):
                     findings.notes.warn(f"{path} starts with a byte order mark, which transformers cannot read.")
                 if isinstance(base, str) and os.path.isabs(base) and not os.path.exists(base):
                     findings.notes.warn(f"{path} names the base {base}, which does not exist. Edit that path.")

@@ -6,10 +6,12 @@ from collections import Counter
 from collections.abc import Sequence
 
 from zero2hf.checkpoints.checkpoint import Probe
-from zero2hf.engine.pool import load_torch, map_in_order
+from zero2hf.engine.compare import same_bits
+from zero2hf.engine.pool import map_in_order
 from zero2hf.engine.reader import Reader
 from zero2hf.errors import CheckpointError
 from zero2hf.notes import Notes
+from zero2hf.tensors import cast
 from zero2hf.text import count, some
 
 SAMPLE_ELEMENTS = 2048
@@ -18,6 +20,8 @@ SAMPLE_ELEMENTS = 2048
 def _agrees(probe: Probe, reader: Reader) -> bool:
     length = min(SAMPLE_ELEMENTS, probe.master.numel)
     start = (probe.master.numel - length) // 2
+    if not length or same_bits(cast(probe.master, probe.copy.dtype), probe.copy, start, start + length, reader):
+        return True  # as nearly always, and without torch
     master, copy = (tensor.load(start, start + length, reader) for tensor in (probe.master, probe.copy))
     return bool(((master.to(copy.dtype) == copy) | ~master.isfinite()).all())  # NaN has a check of its own
 
@@ -26,7 +30,6 @@ def check_copies(probes: Sequence[Probe], threads: int, notes: Notes) -> None:
     """A few parameters may differ, as when training clamps one. A rank or most of the model may not."""
     if not probes:
         return
-    load_torch()
     with Reader(threads, checksums=False) as reader:
         verdicts = map_in_order(lambda probe: _agrees(probe, reader), probes, threads)
     differing = [probe for probe, agrees in zip(probes, verdicts, strict=True) if not agrees]

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from zero2hf.checkpoints.checkpoint import Weights
 from zero2hf.checkpoints.deepspeed.rank_files import Kind
@@ -87,13 +88,25 @@ class Experts:
         match = _STACKED.fullmatch(name)
         return self.blocks.get(match[1]) if match else None
 
+    def is_stacked(self, name: str) -> bool:
+        return self._block_of(name) is not None
+
+    @cached_property
+    def _expert_ranks(self) -> list[dict[str, int]]:
+        """For each rank at stage 3, which expert rank it says it is in each block."""
+        distinct = {id(model.root): model for model in self._rank_models}
+        said = {
+            key: {path: block.rank for path, block in _read_blocks(model).items()} for key, model in distinct.items()
+        }
+        return [said[id(model.root)] for model in self._rank_models]
+
     def holders(self, shapes: Mapping[str, Shape], count: int | None, ranks: int) -> list[Sequence[int]]:
         """For each expert rank, the `count` data-parallel ranks over which its group is partitioned."""
         name = next(iter(shapes), "")
         block = self._block_of(name)
         if block and self._rank_models:
             path = name.rpartition(".experts.")[0]
-            places = [_read_blocks(model).get(path, block).rank for model in self._rank_models]
+            places = [said.get(path, block.rank) for said in self._expert_ranks]
             holders = [[r for r in range(ranks) if places[r] == place] for place in range(len(block.placement))]
             if not all(holders):
                 raise damaged(self._model.file.path, f"no rank claims some of the experts of {path}")

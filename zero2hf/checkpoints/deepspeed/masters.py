@@ -31,7 +31,7 @@ class Masters:
 
 
 @contextmanager
-def _naming_the_rank(paths: Sequence[Path], model: Path) -> Iterator[None]:
+def naming_the_rank(paths: Sequence[Path], model: Path) -> Iterator[None]:
     with blaming(model):
         try:
             yield
@@ -84,7 +84,7 @@ def read_masters(
             flats = [optimizers[rank].master(group, rank, folders, length) for rank in ranks]
             files = [optimizers[rank].file.file for rank in ranks]
             require_agreement("the masters' dtype", ((f.path, t.dtype) for f, t in zip(files, flats, strict=True)))
-            with _naming_the_rank([file.path for file in files], model.file.path):
+            with naming_the_rank([file.path for file in files], model.file.path):
                 if first.stage == 3:
                     shares.append(dict(partitions.split_striped(flats, shapes)))
                     continue
@@ -99,23 +99,3 @@ def read_masters(
         with blaming(model.file.path):
             masters.tensors |= experts.unite(shares)
     return masters
-
-
-def read_fragments(models: Sequence[ModelState], experts: Experts) -> dict[str, LazyTensor]:
-    """Stage 3's frozen parameters, which are striped over the model files."""
-    tensors: dict[str, LazyTensor] = {}
-    first = models[0]
-    for name, shape in first.frozen_shapes.items():
-        shares = []
-        for ranks in experts.holders({name: shape}, None, len(models)):
-            flats = []
-            for rank in ranks:
-                with blaming(models[rank].file.path):
-                    flats.append(models[rank].file.tensor(models[rank].fragments[name]))
-            if flats[0].shape == shape and all(flat.numel == flats[0].numel for flat in flats):
-                flats = flats[:1]  # added to the model after it was partitioned
-            with _naming_the_rank([models[rank].file.path for rank in ranks], first.file.path):
-                shares.append(dict(partitions.split_striped(flats, {name: shape})))
-        with blaming(first.file.path):
-            tensors |= experts.unite(shares)
-    return tensors

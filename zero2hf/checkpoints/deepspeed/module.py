@@ -29,9 +29,9 @@ class Module:
         module = Module(shared=dict(model.shared), buffers=set(model.buffers))
         for name, value in model.module.items():
             if is_tensor(value) and not name.endswith("_extra_state"):
-                module.tensors[name] = model.file.tensor(value)
                 with blaming(model.file.path):
-                    module.identities[name] = as_tensor(value)
+                    module.identities[name] = record = as_tensor(value)
+                module.tensors[name] = model.file.tensor(record)
         if state := [name for name in model.module if name not in module.tensors]:
             notes.remark(f"Left out as state that is not a weight: {some(state)}.")
         return module

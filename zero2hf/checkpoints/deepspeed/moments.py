@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from zero2hf.checkpoints.deepspeed.rank_files import Kind, Slot
-from zero2hf.checkpoints.deepspeed.states import MOMENTS_KEYS, SWAP_FOLDER
+from zero2hf.checkpoints.deepspeed.states import MOMENTS_KEYS, SWAP_FOLDER, ModelState
 from zero2hf.containers.files import blaming, list_folder
 from zero2hf.containers.records import Instance, as_mapping, is_mapping
-from zero2hf.containers.torch_file import TorchFile, persistent_ids
+from zero2hf.containers.torch_file import STORAGE_FOLDER, TorchFile, persistent_ids
 from zero2hf.containers.torch_records import storage_reference
 
 MASTERS, MOMENTS, COPIES = "masters", "moments", "copies"
@@ -64,6 +64,7 @@ def is_moment_file(path: Path) -> bool:
 
 def bytes_by_use(files: Iterable[tuple[Slot, TorchFile]], tag: Path) -> dict[str, int]:
     sizes = Counter(dict.fromkeys((MASTERS, MOMENTS, COPIES), 0))
+    copies: dict[Hashable, int] = {}
 
     def total(file: TorchFile, root: Any) -> int:
         return sum(file.storages[key].nbytes for key in storage_keys(file, root))
@@ -71,6 +72,11 @@ def bytes_by_use(files: Iterable[tuple[Slot, TorchFile]], tag: Path) -> dict[str
     for slot, file in files:
         root = as_mapping(file.root) if is_mapping(file.root) else {}
         state = root.get("optimizer_state_dict" if slot.kind is Kind.OPTIMIZER else "optimizer")
+        if file.is_unlisted and state is None:  # one rank speaks for all that describe the same tensors
+            if (kinship := ModelState.kinship(file)) not in copies:
+                copies[kinship] = sum(p[1] for name, p in file.places().items() if name.startswith(STORAGE_FOLDER))
+            sizes[COPIES] += copies[kinship]
+            continue
         entries = as_mapping(state) if is_mapping(state) else {}
         in_optimizer = total(file, state)
         moments = total(file, [entries.get(key) for key in (*MOMENTS_KEYS, "state")])

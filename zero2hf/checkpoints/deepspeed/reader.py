@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from zero2hf.checkpoints.checkpoint import Checkpoint, Probe, Role, ShapeOf, Weights
 from zero2hf.checkpoints.deepspeed import autotp, pipeline
 from zero2hf.checkpoints.deepspeed.experts import Experts
-from zero2hf.checkpoints.deepspeed.masters import Masters, read_fragments, read_masters
+from zero2hf.checkpoints.deepspeed.fragments import read_fragments
+from zero2hf.checkpoints.deepspeed.masters import Masters, read_masters
 from zero2hf.checkpoints.deepspeed.module import Module
 from zero2hf.checkpoints.deepspeed.rank_files import UNIVERSAL_FOLDER, Kind
 from zero2hf.checkpoints.deepspeed.save import Save
@@ -113,7 +114,7 @@ class DeepSpeedReader:
         module.tensors |= experts.copies
         module.shared |= experts.router_aliases(list(module.tensors))
         if self.partitioned:
-            frozen = read_fragments(rank_models, experts)
+            frozen = read_fragments(rank_models, experts, self.save.threads)
         else:
             frozen = {name: module.tensors.get(name) or model.file.tensor(v) for name, v in model.fragments.items()}
             self._require_same_shapes(model, module, masters)

@@ -10,8 +10,10 @@ from pathlib import Path
 from zero2hf.checkpoints.deepspeed.rank_files import Kind, RankFiles, Slot, slot_of
 from zero2hf.checkpoints.deepspeed.states import ModelState, OptimizerState
 from zero2hf.containers.files import blaming
+from zero2hf.containers.pickle_cache import AlikePickles, PickleCache
 from zero2hf.containers.records import as_mapping, scalar
-from zero2hf.containers.torch_file import PickleCache, TorchFile, read_torch_file
+from zero2hf.containers.torch_file import STORAGE_FOLDER, TorchFile, read_torch_file
+from zero2hf.containers.windows import READS_IN_FLIGHT
 from zero2hf.engine.pool import map_in_order
 from zero2hf.errors import CheckpointError
 from zero2hf.text import some
@@ -51,14 +53,21 @@ def _step(file: TorchFile) -> Hashable:
         return scalar(as_mapping(file.root).get("global_steps"))
 
 
+def _content(file: TorchFile) -> Hashable:
+    return tuple(place[1:] for name, place in file.places().items() if name.startswith(STORAGE_FOLDER))
+
+
 class Save:
     """Given a list of `faults`, it adds to that and carries on with the files that are sound."""
 
     def __init__(self, listing: RankFiles, threads: int, faults: list[CheckpointError] | None = None) -> None:
         self.listing, self._faults, self._cache = listing, faults, PickleCache()
+        # Stage 3's model files differ in their GPU and in the client's state, which comes last.
+        self._rank_cache = AlikePickles(first_own="global_steps")
+        self.threads = max(threads, READS_IN_FLIGHT)
         self._optimizers: dict[Slot, OptimizerState] = {}
         self._models: dict[int, ModelState] = {}
-        copies = dict(zip(listing.paths, map_in_order(self._read_slot, listing.paths, threads), strict=True))
+        copies = dict(zip(listing.paths, map_in_order(self._read_slot, listing.paths, self.threads), strict=True))
         self.files = {slot: files[0] for slot, files in copies.items() if files}
         self._optimizers = {slot: self._optimizers[slot] for slot in self.files if slot in self._optimizers}
         states = list(self._optimizers.values())
@@ -88,14 +97,14 @@ class Save:
             self._faults.append(fault)
 
     def _read_slot(self, slot: Slot) -> list[TorchFile]:
-        files = []
+        files, repeats = [], slot.kind is Kind.RANK_MODEL
         for path in self.listing.paths[slot]:
             with self._checking():
-                files.append(read_torch_file(path, self._cache))
+                files.append(read_torch_file(path, self._rank_cache if repeats else self._cache, lazily=repeats))
                 _require_own_name(slot, files[-1])
         with self._checking():
             if slot.kind is not Kind.MODEL:  # each node writes its own model file
-                contents = ((f.path, tuple((s.nbytes, s.crc) for s in f.storages.values())) for f in files)
+                contents = ((file.path, _content(file)) for file in files)
                 require_agreement("their content", contents if len(files) > 1 else (), show=False)
             if files and slot.kind is Kind.OPTIMIZER:
                 self._optimizers[slot] = OptimizerState(files[0])
@@ -161,16 +170,15 @@ class Save:
         return states
 
     def rank_models(self, part: int) -> list[ModelState]:
-        """Stage 3's model files. Ranks with equal pickles are interpreted once."""
+        """Stage 3's model files. What ranks have in common is interpreted once."""
         files = [self.files[slot] for slot in self.listing.require(Kind.RANK_MODEL, part, self.count_ranks(part))]
-        distinct: dict[int, ModelState] = {}
-        for file in files:
-            if id(file.root) not in distinct:
-                distinct[id(file.root)] = ModelState(file)
-        outlines = {key: hash(repr((state.groups, state.frozen_shapes))) for key, state in distinct.items()}
-        require_agreement(
-            "the names and shapes of the parameters",
-            ((f.path, outlines[id(f.root)]) for f in files),
-            show=False,
-        )
-        return [distinct[id(file.root)].in_file(file) for file in files]
+        first = self.model(part)
+        distinct, keys = {ModelState.kinship(first.file): first}, list(map(ModelState.kinship, files))
+        for key, file in zip(keys, files, strict=True):
+            if key not in distinct:
+                distinct[key] = ModelState(file)
+        if len(distinct) > 1:
+            outlines = {key: hash(repr((state.groups, state.frozen_shapes))) for key, state in distinct.items()}
+            said = ((file.path, outlines[key]) for key, file in zip(keys, files, strict=True))
+            require_agreement("the names and shapes of the parameters", said, show=False)
+        return [distinct[key].in_file(file) for key, file in zip(keys, files, strict=True)]

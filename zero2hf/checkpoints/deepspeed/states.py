@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,14 @@ from zero2hf.tensors import BFLOAT16, FLOAT16, DType, LazyTensor, Shape, Storage
 MOMENTS_KEYS = ("base_optimizer_state", "optimizer_state_dict")  # up to stage 2, and at stage 3
 _NUMBER_FORMATS = {"float32": "<f", "float64": "<d", "int32": "<i", "int64": "<q"}
 SWAP_FOLDER = "offloaded_tensors"
+_PARAMETER_KEYS = (
+    "module",
+    "param_shapes",
+    "frozen_param_shapes",
+    "frozen_param_fragments",
+    "buffer_names",
+    "shared_params",
+)
 
 
 def _shapes(value: Any) -> dict[str, Shape]:
@@ -40,18 +48,23 @@ def _optional_int(value: Any) -> int | None:
 
 class ModelState:
     def __init__(self, file: TorchFile) -> None:
+        self._read_own(file)
+        with blaming(file.path):
+            module, groups, frozen_shapes, fragments, buffers, shared = map(self.root.get, _PARAMETER_KEYS)
+            self.is_pipeline = module is None
+            self.module = as_named(module)
+            self.groups = shape_groups(groups)
+            self.frozen_shapes = _shapes(frozen_shapes)
+            self.fragments = as_named(fragments)
+            self.buffers = {name for name in as_list(buffers) if isinstance(name, str)}
+            self.shared = self._shared(shared)
+
+    def _read_own(self, file: TorchFile) -> None:
         self.file = file
         with blaming(file.path):
             self.root = root = as_mapping(file.root)
             if "module" not in root:
                 raise ValueError("it is not one of DeepSpeed's model files")
-            self.is_pipeline = root["module"] is None
-            self.module = as_named(root["module"])
-            self.groups = shape_groups(root.get("param_shapes"))
-            self.frozen_shapes = _shapes(root.get("frozen_param_shapes"))
-            self.fragments = as_named(root.get("frozen_param_fragments"))
-            self.buffers = {name for name in as_list(root.get("buffer_names")) if isinstance(name, str)}
-            self.shared = self._shared(root.get("shared_params"))
             self.release = str(scalar(root.get("ds_version")) or "") or None
             self.step = _optional_int(root.get("global_steps"))
             self.replicas = _optional_int(root.get("dp_world_size")) or 1
@@ -59,10 +72,16 @@ class ModelState:
             config = root.get("ds_config")
             self.config = as_mapping(config) if is_mapping(config) else {}
 
+    @staticmethod
+    def kinship(file: TorchFile) -> Hashable:
+        """Equal for files whose pickles share all that they say of the parameters."""
+        with blaming(file.path):
+            return tuple(map(id, map(as_mapping(file.root).get, _PARAMETER_KEYS)))
+
     def in_file(self, file: TorchFile) -> ModelState:
-        """The state of another file that holds the same pickle."""
+        """The state of another file of the same `kinship`."""
         twin = copy.copy(self)
-        twin.file = file
+        twin._read_own(file)
         return twin
 
     @staticmethod
