@@ -257,6 +257,24 @@ def test_replicas_that_differ_are_refused(case, out):
     assert not out.exists()
 
 
+def test_interleaved_experts_are_refused(case, out):
+    source = case("mixtral_torch_ep2")
+    set_args(source, moe_mlp_glu_interleave_size=4)
+    for command in (zero2hf.convert, zero2hf.reshard):
+        with pytest.raises(zero2hf.CheckpointError, match="alternate in blocks"):
+            command(source.checkpoint, out)
+    assert not out.exists()
+
+
+def test_an_unknown_module_of_torch_dist_has_no_known_name_per_rank(case, tmp_path, out):
+    source = case("llama_torch_tp1_pp1")
+    with editing(source.file("*.pt")) as state:
+        state["model"]["decoder.layers.0.mixer.in_proj.weight.z"] = torch.ones(4, 48)
+    zero2hf.reshard(source.checkpoint, tmp_path / "dist", format="torch_dist")
+    with pytest.raises(zero2hf.ModelError, match=r"mixer\.in_proj"):
+        zero2hf.reshard(tmp_path / "dist", out, format="torch")
+
+
 def test_a_tensor_without_a_rule(case, tmp_path, out):
     source = case("llama_torch_tp1_pp1")
     with editing(source.file("*.pt")) as state:

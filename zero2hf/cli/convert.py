@@ -8,6 +8,7 @@ from typing import Any
 
 import zero2hf
 from zero2hf.cli.arguments import add_common_options, add_model_options, add_source_options, flag, option
+from zero2hf.cli.summary import headline
 from zero2hf.text import count, size, some
 
 SUMMARY = "turn a checkpoint into a Hugging Face model and PEFT adapter (the default command)"
@@ -77,11 +78,7 @@ def run(options: dict[str, Any]) -> zero2hf.Conversion:
 
 def describe(result: zero2hf.Conversion) -> Iterator[str]:
     written = f"{count(result.tensors, 'tensor')}, {size(sum(result.files.values()))}"
-    yield {
-        "converted": f"Converted {result.checkpoint} in {result.seconds:.1f} s: {written}",
-        "already converted": f"Already converted, so nothing was done: {result.checkpoint}",
-        "dry run": f"Dry run: converting {result.checkpoint} would write {written}",
-    }[result.status]
+    yield headline(result.status, "converting", result.checkpoint, result.seconds, written)
     if result.model_dir:
         yield f"  model    {result.model_dir} ({result.model_class or 'training names'}, {result.dtype})"
     if result.adapter_dir:

@@ -9,6 +9,7 @@ from typing import Any
 
 import zero2hf
 from zero2hf.cli.arguments import add_common_options, add_megatron_options, add_source_options, flag, option
+from zero2hf.cli.summary import headline
 from zero2hf.text import count, size
 
 SUMMARY = "write a checkpoint or a model at any parallel layout, for Megatron, ModelScope or vLLM"
@@ -68,11 +69,7 @@ def _facts(result: zero2hf.Resharding) -> Iterator[str | None]:
 
 def describe(result: zero2hf.Resharding) -> Iterator[str]:
     written = f"{count(len(result.files), 'file')}, {size(sum(result.files.values()))}"
-    yield {
-        "resharded": f"Resharded {result.source} in {result.seconds:.1f} s: {written}",
-        "already resharded": f"Already resharded, so nothing was done: {result.source}",
-        "dry run": f"Dry run: resharding {result.source} would write {written}",
-    }[result.status]
+    yield headline(result.status, "resharding", result.source, result.seconds, written)
     yield f"  output   {result.output_dir} ({', '.join(filter(None, _facts(result)))})"
     if result.status == "dry run":
         yield from (f"  {size(nbytes):>9}  {path}" for path, nbytes in result.files.items())

@@ -8,6 +8,7 @@ from typing import Any
 
 import zero2hf
 from zero2hf.cli.arguments import add_common_options, add_source_options, flag
+from zero2hf.cli.summary import headline
 from zero2hf.text import size
 
 SUMMARY = "drop the optimizer's moments, which leaves about a third of the checkpoint"
@@ -28,8 +29,4 @@ def run(options: dict[str, Any]) -> zero2hf.Stripping:
 def describe(result: zero2hf.Stripping) -> Iterator[str]:
     what = f"{result.checkpoint} {f'into {result.output_dir}' if result.output_dir else 'in place'}"
     sizes = f"{size(result.bytes_before)} to {size(result.bytes_after)}"
-    yield {
-        "stripped": f"Stripped {what} in {result.seconds:.1f} s: {sizes}",
-        "already stripped": f"Already stripped, so nothing was done: {what}",
-        "dry run": f"Dry run: stripping {what} would take it from {sizes}",
-    }[result.status]
+    yield headline(result.status, "stripping", what, result.seconds, sizes, would="take it from")

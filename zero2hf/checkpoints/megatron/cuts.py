@@ -21,13 +21,14 @@ class Kind(Enum):
 _KINDS = {
     Kind.ROWS: (
         r"(word_embeddings|output_layer|linear_qkv|linear_q_proj|_up_proj|eh_proj)\.(weight|bias)",
+        r"core_attention\.softmax_offset",
         r"^(vision_model\.embedder|vision_projection\.encoder)\.(weight|bias)",
     ),
     Kind.FC1: (r"linear_fc1\.(weight|bias)",),
     Kind.COLUMNS: (r"(linear_proj|linear_fc2)\.weight",),
     Kind.LATENT: (r"linear_(q|kv)_down_proj\.weight",),
     Kind.COPIED: (
-        r"(linear_proj|linear_fc2)\.bias|(norm|router|position_embeddings)\.(weight|bias)",
+        r"(linear_proj|linear_fc2)\.bias|(norm|router|position_embeddings|fc[12]_latent_proj)\.(weight|bias)",
         r"router\.expert_bias|shared_experts\.gate_weight",
         r"^vision_model\.(class_token|mask_token|position_embeddings|(conv1|ln_pre|ln_post)\.(weight|bias))",
     ),

@@ -89,6 +89,9 @@ class _Rank:
 
 def _files(target: Target) -> Iterator[tuple[str, FileLayout]]:
     spread = target.spread
+    if target.source.format == "torch_dist":  # where a module may split and rename its tensors as it likes
+        for name in filter(names.ANY_LAYER.fullmatch, target.tensors):
+            cuts.cut_of(name, target.tensors, whole_latents=False)
     tensors = _by_stage(target.stored_names.items(), spread.layers_per_stage)
     extra_states = _by_stage(((key, key) for key in target.extra_states.keys), spread.layers_per_stage)
     if len(tensors) > 1:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from zero2hf.checkpoints.megatron.arguments import Args
 from zero2hf.containers.files import blaming
+from zero2hf.errors import CheckpointError
 
 ZERO_CENTRED = "layernorm_zero_centered_gamma"
 
@@ -27,6 +28,7 @@ NEUTRAL: Args = {
     "softmax_type": "vanilla",
     "glu_linear_offset": 0.0,
 }
+_INTERLEAVED = ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size")
 
 
 def _settle_attention(args: Args) -> None:
@@ -68,6 +70,11 @@ def _settle_experts(args: Args) -> None:
 
 
 def meaning_of(saved: Args, where: Path) -> Args:
+    if name := next(filter(saved.get, _INTERLEAVED), None):
+        raise CheckpointError(
+            f"By {name} in {where}, the rows of the experts' gate and up projections alternate in blocks, "
+            "which is not supported. Use Megatron's own tools for it."
+        )
     args = dict(saved)
     with blaming(where):
         _settle_attention(args)
