@@ -70,6 +70,8 @@ def misuse(live, chunks, config):
     outcomes["model"] = outcome(lambda: zero2hf.LiveResharding(layer if is_culprit else chunks, config))
     wrong = transformers.AutoConfig.from_pretrained(config, rms_norm_eps=0.5)
     outcomes["config"] = outcome(lambda: zero2hf.LiveResharding(chunks, wrong))
+    small = transformers.AutoConfig.from_pretrained(config, vocab_size=20)
+    outcomes["vocabulary"] = outcome(lambda: zero2hf.LiveResharding(chunks, small))
     for _ in live.weights():  # the others must still get everything, and the next pass must be in step
         if is_culprit:
             break

@@ -118,7 +118,11 @@ def test_unknown_tensor(case, refused, out):
     for path in (source.file("*.pt"), *sliced.checkpoint.rglob("*_001/*.pt")):
         with editing(path) as state:
             state["model"]["value_head.weight"] = torch.ones(2, 48)
-    refused(sliced, "No rule says how value_head.weight is cut", extra="value_head.*")
+    with pytest.raises(zero2hf.ModelError, match=r"No rule says how value_head\.weight in"):
+        zero2hf.reshard(sliced.checkpoint, out, tp=1)
+    assert zero2hf.reshard(sliced.checkpoint, out, tp=1, extra="value_head.weight", dry_run=True).tp == 1
+    apart = zero2hf.convert(sliced.checkpoint, out, extra="value_head.*", dry_run=True).extra_tensors
+    assert apart == ("value_head.weight.tp_rank_0", "value_head.weight.tp_rank_1")
     refused(source, "value_head.weight, which the family qwen2 does not know")
     zero2hf.convert(source.checkpoint, out, extra="value_head.*")
     assert_same(load_file(out / "extra_tensors.safetensors"), {"value_head.weight": torch.ones(2, 48)})
@@ -205,10 +209,12 @@ def test_cutting_off_trained_rows_is_warned_of(case, out):
     assert "cuts off trained rows" in result.warnings[0] and not any("padding" in note for note in result.notes)
 
 
-def test_gating_that_the_shapes_contradict(case, refused):
-    source = case("llama_torch_tp2_pp1")
+def test_the_shapes_say_whether_an_mlp_is_gated(case, refused):
+    source, fc1 = case("llama_torch_tp2_pp1"), "decoder.layers.0.mlp.linear_fc1.weight"
     set_args(source, swiglu=False)
-    refused(source, "gated MLP", raw=True)
+    whole = torch.load(case("llama_torch_tp1_pp1").file("*.pt"), weights_only=False)["model"][fc1]
+    assert torch.equal(zero2hf.open_checkpoint(source.checkpoint)[fc1], whole)
+    refused(source, "swiglu is False", family="llama")
 
 
 def test_llama_or_mistral_is_asked(case, refused):

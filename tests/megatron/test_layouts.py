@@ -4,6 +4,7 @@ import argparse
 import collections
 import io
 import random
+import shutil
 from itertools import permutations
 
 import pytest
@@ -12,7 +13,7 @@ from safetensors.torch import load_file
 
 import zero2hf
 from tests.megatron.support import editing, save_model, saved_args, saved_entries, saved_tensors, set_args
-from tests.support import Case, assert_same, run_cli, snapshot, tensors_in
+from tests.support import Case, assert_same, edit_json, run_cli, snapshot, tensors_in
 
 TRACKER = "latest_checkpointed_iteration.txt"
 SAME_WEIGHTS = [
@@ -215,6 +216,52 @@ def test_rows_that_may_be_tokens_are_kept(case, tmp_path, out):
     assert saved_args(tmp_path / "cut")["padded_vocab_size"] == 384
 
 
+def test_another_models_config_cuts_no_rows(case, tmp_path, out):
+    source = case("qwen2_torch_tp2_pp2_tied")
+    set_args(source, vocab_size=None)
+    config = shutil.copy(source.root / "expected" / "model" / "config.json", source.checkpoint)
+    zero2hf.reshard(source.checkpoint, tmp_path / "cut", tp=1)
+    assert saved_args(tmp_path / "cut")["padded_vocab_size"] == 384
+    assert "not compared" in zero2hf.verify(source.checkpoint, tmp_path / "cut").warnings[0]
+    edit_json(source.checkpoint / "config.json", hidden_size=512)
+    with pytest.raises(zero2hf.ModelError, match="of another model: its hidden_size is 512"):
+        zero2hf.reshard(source.checkpoint, out, tp=1, config=config)
+    assert "not used" in zero2hf.reshard(source.checkpoint, out, tp=1).warnings[0]
+    assert saved_args(out)["padded_vocab_size"] == 512
+
+
+@pytest.mark.parametrize("name", ["llama_torch_tp2_pp1", "qwen2_torch_tp1_pp1_tied"])
+def test_a_critics_head_is_no_vocabulary(case, tmp_path, out, name):
+    def with_head(rows):
+        for path in source.checkpoint.rglob("*.pt"):
+            with editing(path) as state:
+                state["model"]["output_layer.weight"] = head = torch.arange(rows * 48.0).view(rows, 48)
+        return head
+
+    source = case(name)
+    with_head(3)
+    with pytest.raises(zero2hf.ModelError, match=r"rule says how output_layer\.weight"):
+        zero2hf.reshard(source.checkpoint, out, tp=4)
+    head = with_head(1)
+    zero2hf.reshard(source.checkpoint, out, tp=4, pp=2)
+    found = {key: value for key, value in saved_tensors(out).items() if "output_layer" in key}
+    assert_same(found, {f"mp_rank_0{rank}_001/model/output_layer.weight": head for rank in range(4)})
+    with pytest.raises(zero2hf.ModelError, match="critic or reward model"):
+        zero2hf.convert(out, config=source.root / "expected" / "model")
+
+
+@pytest.mark.parametrize(
+    "name", ["decoder.layers.1.input_layernorm.weight", "decoder.final_layernorm.weight", "output_layer.weight"]
+)
+def test_a_missing_tensor_is_warned_of(case, out, name):
+    source = case("llama_torch_tp1_pp1")
+    assert not zero2hf.reshard(source.checkpoint, out, dry_run=True).warnings
+    with editing(source.file("*.pt")) as state:
+        del state["model"][name]
+    assert f"has no {name}." in zero2hf.reshard(source.checkpoint, out, tp=2).warnings[0]
+    assert f"has no {name}." in zero2hf.verify(out).warnings[0]
+
+
 def test_command_line(case, out, capsys):
     source = case("llama_torch_tp2_pp2")
     command = ("reshard", source.checkpoint, out, "--tp", 1, "--num-layers-per-pp-rank", 1, 2, 1)
@@ -230,7 +277,7 @@ def test_command_line(case, out, capsys):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"tp": 3}, "--tp 3 does not divide the model's num_attention_heads of 8. Use one of: 1, 2, 4"),
+        ({"tp": 3}, "--tp 3 does not divide the model's num_attention_heads of 8. Use one of: 1, 2, 4, 8"),
         ({"ep": 3}, "--ep 3 does not divide the model's num_experts of 4. Use one of: 1, 2, 4"),
         ({"pp": 4}, "num_layers of 2. Use one of: 1, 2. Or give each stage's layers"),
         ({"pp": 2, "vpp": 2}, "--vpp 2 does not divide"),

@@ -33,7 +33,7 @@ def assert_like_offline(folder, when, source, processes, dtype, tp, pp=1, ep=Non
 @pytest.fixture(scope="module")
 def qwen(megatron, tmp_path_factory):
     folder = tmp_path_factory.mktemp("live")
-    run_live(megatron, folder, "qwen2_few_groups", {"tp": 2, "pp": 2}, {"tp": 4}, trains=True)
+    run_live(megatron, folder, "qwen2_few_groups", {"tp": 2, "pp": 2, "padded_vocab_size": 384}, {"tp": 4}, trains=True)
     return folder
 
 
@@ -62,6 +62,7 @@ def test_after_an_optimizer_step(qwen):
         ("mixed", "UsageError: Some processes called shard() and others weights()"),
         ("layout", "Use one of: 1, 2, 4"),
         ("model", "ModelError: The model is a TransformerLayer"),
+        ("vocabulary", "so rows would be lost"),
         ("config", "layernorm_epsilon is 0.001, not 0.5"),
     ],
 )

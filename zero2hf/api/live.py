@@ -13,7 +13,7 @@ from zero2hf.options import Options
 if TYPE_CHECKING:
     import torch
 
-_OPTIONS = ("dtype", "family", "extra", "imports", "allow_nonfinite", "quiet")
+_OPTIONS = ("dtype", "vocab_size", "family", "extra", "imports", "allow_nonfinite", "quiet")
 
 
 class LiveResharding:
@@ -25,7 +25,8 @@ class LiveResharding:
     `model` is the process's `GPTModel`, wrapped or not, or the list of its virtual stages. `config` is the Hugging
     Face config: an object, a folder or a Hub id. `tp`, `pp`, `ep` and `num_layers_per_pp_rank` are vLLM's layout;
     only `shard` needs one. `rank` is this process's place in it, `stage * tp + tp_rank`, and by default its global
-    rank modulo `tp * pp`. `options` are `dtype`, `family`, `extra`, `imports`, `allow_nonfinite` and `quiet`.
+    rank modulo `tp * pp`. `options` are `dtype`, `vocab_size`, `family`, `extra`, `imports`, `allow_nonfinite`
+    and `quiet`.
     """
 
     def __init__(

@@ -25,6 +25,7 @@ from zero2hf.models import hub
 from zero2hf.models.config_edits import Document
 from zero2hf.models.megatron.family import family_of_config
 from zero2hf.models.megatron.translation import Translation, Translator
+from zero2hf.models.megatron.vocabulary import DIVISOR
 from zero2hf.models.vllm.sharding import Sharding
 from zero2hf.notes import Notes
 from zero2hf.options import Options
@@ -101,6 +102,8 @@ class Session:
 
         notes, (document, origin) = Notes(options.quiet or process > 0), _document_of(config)
         family = family_of_config(document, origin, options.family)
+        # The model does not know how it was padded. More than by Megatron's default is taken for tokens.
+        job.state.args |= {"make_vocab_size_divisible_by": DIVISOR, "tensor_model_parallel_size": job.state.layout.tp}
         dtype = options.dtype or main_dtype(job.state.tensors.values())
         translation = Translator(job.state, WHERE, options, notes).run(family, document, origin, dtype)
         if translation.extras:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from pathlib import Path
 
 from zero2hf.api.opening import read_checkpoint
 from zero2hf.checkpoints.export import Export
 from zero2hf.checkpoints.megatron import names
 from zero2hf.checkpoints.megatron.copies import check_copies
 from zero2hf.checkpoints.megatron.folders import RELEASE
+from zero2hf.checkpoints.megatron.gaps import warn_of_gaps
 from zero2hf.checkpoints.megatron.reader import read_megatron
 from zero2hf.checkpoints.megatron.state import State
 from zero2hf.checkpoints.trainers import Location
@@ -16,11 +18,12 @@ from zero2hf.containers.files import read_json
 from zero2hf.errors import ModelError, UsageError
 from zero2hf.exports.megatron.padding import vocabulary_of
 from zero2hf.exports.megatron.planning import plan_megatron, plan_release, with_family
-from zero2hf.exports.modelscope import plan_modelscope, plan_modelscope_of_model
+from zero2hf.exports.modelscope import not_gpt3, plan_modelscope, plan_modelscope_of_model
 from zero2hf.exports.resharded import Plan, Wish
 from zero2hf.exports.vllm import plan_vllm
 from zero2hf.models import hub, sources
 from zero2hf.models.completion import is_named
+from zero2hf.models.config_edits import Document
 from zero2hf.models.hf_model import HfModel
 from zero2hf.models.megatron.configs import fitting_families
 from zero2hf.models.megatron.family import BUILT_IN, Family, family_of_config, named_family
@@ -32,6 +35,13 @@ from zero2hf.notes import Notes
 from zero2hf.options import Options
 from zero2hf.tensors import cast
 from zero2hf.text import some
+
+# An argument, and the keys under which a config has the same value.
+_CONFIG_KEYS = {
+    "hidden_size": ("hidden_size", "n_embd"),
+    "num_layers": ("num_hidden_layers", "n_layer"),
+    "num_attention_heads": ("num_attention_heads", "n_head"),
+}
 
 
 def _model_of_export(export: Export, options: Options, notes: Notes) -> HfModel:
@@ -83,25 +93,37 @@ def _chosen(state: State, options: Options, notes: Notes) -> State:
         whole_modules = tuple({name.partition(".")[0] + "." for name in unwanted} - {"decoder."})
         kept = {key: values for key, values in found.items() if not key.startswith(whole_modules)}
         state = replace(state, read_extra_states=lambda: kept)
+    elif options.extra:
+        notes.warn("--extra names no tensor that could be left out: those that a family knows always stay.")
     tensors = {name: tensor for name, tensor in state.tensors.items() if name not in unwanted}
     if dtype := options.dtype:
         tensors = {name: t if name.endswith(".expert_bias") else cast(t, dtype) for name, t in tensors.items()}
     return replace(state, tensors=tensors)
 
 
-def _family_and_vocabulary(
-    state: State, location: Location, options: Options, notes: Notes
-) -> tuple[Family | None, int | None]:
-    """Neither is needed, but the first is worth reporting and the second lets padding be cut."""
-    given = replace(options, config=options.config or options.base)
-    if origin := sources.Sources(location, given, None, None, notes).find_config():
-        document = read_json(origin)
-        is_known = options.family or document.get("model_type") in BUILT_IN
-        return family_of_config(document, origin, options.family) if is_known else None, sources.vocabulary_of(document)
-    fitting = (
-        [named_family(options.family)] if options.family else fitting_families(meaning_of(state.args, location.tag))
-    )
-    return fitting[0] if len(fitting) == 1 else None, None
+def _own_config(state: State, location: Location, options: Options, notes: Notes) -> tuple[Document, Path] | None:
+    """Another model's config would have rows of this one's tokens cut off."""
+    given = options.config or options.base
+    if not (origin := sources.Sources(location, replace(options, config=given), None, None, notes).find_config()):
+        return None
+    document = read_json(origin)
+    sizes = document.get("text_config") or document
+    for name, keys in _CONFIG_KEYS.items():
+        if (found := next((sizes[key] for key in keys if key in sizes), None)) != state.args.get(name):
+            problem = f"{origin} is of another model: its {keys[0]} is {found}, not {state.args.get(name)}."
+            if given:
+                raise ModelError(f"{problem} Pass the right --config, or --vocab-size.")
+            notes.warn(f"{problem} It is not used.")
+            return None
+    return document, origin
+
+
+def _family_of(state: State, config: tuple[Document, Path] | None, named: str | None, where: Path) -> Family | None:
+    """None is needed, but one is worth reporting."""
+    if config:
+        return family_of_config(*config, named) if named or config[0].get("model_type") in BUILT_IN else None
+    fitting = [named_family(named)] if named else fitting_families(meaning_of(state.args, where))
+    return fitting[0] if len(fitting) == 1 else None
 
 
 def _plan_of_state(state: State, location: Location, wish: Wish, options: Options, notes: Notes) -> Plan:
@@ -109,12 +131,19 @@ def _plan_of_state(state: State, location: Location, wish: Wish, options: Option
     refuse_deepspeed_options(options)
     if names.EMBEDDING not in state.tensors:
         raise ModelError(f"{where} lacks {names.EMBEDDING}. Use another step.")
+    warn_of_gaps(state, where, notes)
     state = _chosen(state, options, notes)
+    if unjoined := next((name for name in state.tensors if names.UNJOINED in name), None):
+        raise ModelError(
+            f"No rule says how {unjoined.partition(names.UNJOINED)[0]} in {where} is cut over tensor-parallel ranks. "
+            "Leave it out with --extra, or have Megatron load the model and save it with --ckpt-format torch_dist."
+        )
     if state.format == "modelscope":
         plan = plan_modelscope(state, where, wish, options, notes)
     else:
-        family, tokens = _family_and_vocabulary(state, location, options, notes)
-        rows = state.tensors[names.EMBEDDING].shape[0]
+        config = _own_config(state, location, options, notes)
+        family = _family_of(state, config, options.family, where)
+        rows, tokens = state.tensors[names.EMBEDDING].shape[0], sources.vocabulary_of(config[0]) if config else None
         vocabulary = vocabulary_of(state.args, rows, options.vocab_size, tokens, where, notes)
         state.iteration = None if where.name == RELEASE else state.iteration
         plan = plan_megatron(state, vocabulary, where, wish, options, notes)
@@ -136,6 +165,8 @@ def plan_resharding(source: Location | Export, wish: Wish, options: Options, not
         # Anything else needs a family, to translate the arguments or to stand in for them.
         if from_modelscope == to_modelscope and (from_modelscope or "num_layers" in state.args):
             return _plan_of_state(state, source, wish, options, notes)
+        if to_modelscope and state.args.get("position_embedding_type") not in (None, "learned_absolute"):
+            raise not_gpt3(source.tag)
         wish = replace(wish, tp=wish.tp or state.layout.tp)
     plan = _plan_of_model(_model_of_checkpoint(source, options, notes), wish, options, notes)
     if plan.format in ("torch", "torch_dist"):

@@ -73,7 +73,7 @@ def _pair_megatron(
     if isinstance(right, Export):
         return of_megatron.pair_megatron_and_model(left, pairing.side_of_export(right), right.config, options)
     if right.trainer.megatron:
-        return of_megatron.pair_megatron_checkpoints(left, right, options)
+        return of_megatron.pair_megatron_checkpoints(left, right, options, notes)
     checkpoint, assembler = read_checkpoint(right, replace(options, family=None, vocab_size=None, dtype=FLOAT32), notes)
     assembly = assembler.assemble(checkpoint, need_model=True)
     theirs = pairing.Side(dict(assembly.model.values if assembly.model else {}), {}, {})

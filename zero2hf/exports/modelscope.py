@@ -100,13 +100,17 @@ def plan_modelscope(state: State, where: Path, wish: Wish, options: Options, not
     return _plan(state.tensors, ranks, "" if root == where else f"{folders.SUBFOLDER}/", beside)
 
 
+def not_gpt3(where: Path) -> ModelError:
+    return ModelError(
+        f"ModelScope's GPT-3 is a GPT-2 with a tied output, which the model in {where} is not. "
+        "Use --format torch or torch_dist."
+    )
+
+
 def plan_modelscope_of_model(source: HfModel, wish: Wish, options: Options, notes: Notes) -> Plan:
     wish.allow_only("modelscope", "tp")
     if source.document.get("model_type") != "gpt2" or not source.document.get("tie_word_embeddings", True):
-        raise ModelError(
-            f"ModelScope's GPT-3 is a GPT-2 with a tied output, which the model in {source.where} is not. "
-            "Use --format torch or torch_dist."
-        )
+        raise not_gpt3(source.where)
     model, tp = to_megatron(source, options, notes), wish.tp or 1
     config = {key: model.args[name] for key, (name, _) in modelscope.SETTINGS.items() if name in model.args}
     if isinstance(end := source.document.get("eos_token_id"), int):

@@ -8,6 +8,7 @@ from pathlib import Path
 from zero2hf.checkpoints.megatron import names
 from zero2hf.checkpoints.megatron.copies import check_copies
 from zero2hf.checkpoints.megatron.distributed import open_items, read_table
+from zero2hf.checkpoints.megatron.gaps import warn_of_gaps
 from zero2hf.checkpoints.megatron.reader import read_megatron
 from zero2hf.checkpoints.trainers import Location
 from zero2hf.engine.blocks import storages_of
@@ -37,16 +38,19 @@ def verify_megatron(location: Location, findings: Findings) -> None:
         findings.read_everything(checkpoint.tensors, (), storages.values())
         if unguarded := sorted({storage.file.path for storage in storages.values() if storage.crc is None}):
             findings.notes.warn(f"{some(unguarded)} have no CRCs, so damage to their values may go unnoticed.")
+        warn_of_gaps(checkpoint.state, location.tag, findings.notes)
         check_copies(checkpoint.state.copies, threads)
 
 
-def pair_megatron_checkpoints(left: Location, right: Location, options: Options) -> tuple[Side, Side]:
+def pair_megatron_checkpoints(left: Location, right: Location, options: Options, notes: Notes) -> tuple[Side, Side]:
     """Where nothing says which rows are padding, those that only one side has must be zero."""
     states = [read_megatron(location, options).state for location in (left, right)]
     sides = [dict(state.tensors) for state in states]
-    for name in sides[0].keys() & sides[1].keys() & set(names.VOCABULARY):
+    for name in set(names.vocabulary_in(sides[0])) & set(names.vocabulary_in(sides[1])):
         rows = [side[name].shape[0] for side in sides]
         sizes = [options.vocab_size or recorded_size(state.args, n) for state, n in zip(states, rows, strict=True)]
+        if None in sizes and (size := sizes[0] or sizes[1]) and size < rows[sizes.index(None)]:
+            notes.warn(f"Only one of the two says that there are {size} tokens. Later rows were not compared.")
         for side, size in zip(sides, sizes, strict=True):
             side[name] = with_rows(side[name], size or next(filter(None, sizes), max(rows)))
     return Side(sides[0], {}, {}), Side(sides[1], {}, {})

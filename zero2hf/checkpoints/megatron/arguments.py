@@ -39,10 +39,6 @@ def layout_of(args: Args) -> Layout:
     return Layout(*(as_int(args.get(f"{n}_model_parallel_size") or 1) for n in ("tensor", "pipeline", "expert")))
 
 
-def is_gated(args: Args) -> bool:
-    return any(args.get(name) for name in ("swiglu", "geglu", "quick_geglu", "gated_linear_unit"))
-
-
 def expert_tp_of(args: Args) -> int:
     return as_int((args.get("num_experts") and args.get("expert_tensor_parallel_size")) or layout_of(args).tp)
 

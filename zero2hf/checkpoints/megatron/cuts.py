@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import NamedTuple
 
+from zero2hf.checkpoints.megatron import names
 from zero2hf.tensors import LazyTensor, join, narrow
 
 
@@ -36,7 +37,9 @@ _KINDS = {
 _PATTERNS = {kind: re.compile(f"(?:{'|'.join(patterns)})$") for kind, patterns in _KINDS.items()}
 
 
-def kind_of(name: str) -> Kind | None:
+def kind_of(name: str, tensors: Mapping[str, LazyTensor]) -> Kind | None:
+    if name in (names.OUTPUT, names.OUTPUT_BIAS) and name not in names.vocabulary_in(tensors):
+        return Kind.COPIED if tensors[name].shape[:1] == (1,) else None  # one value cannot be cut
     return next((kind for kind, pattern in _PATTERNS.items() if pattern.search(name)), None)
 
 
@@ -73,7 +76,7 @@ def fc1_sections(name: str, tensors: Mapping[str, LazyTensor]) -> int:
 
 def cut_of(name: str, tensors: Mapping[str, LazyTensor], whole_latents: bool) -> Cut | None:
     """`None` for a tensor that every rank has whole. Raises `ValueError` where there is no rule."""
-    kind = kind_of(name)
+    kind = kind_of(name, tensors)
     if kind is Kind.COPIED or (kind is Kind.LATENT and whole_latents):
         return None
     cut = Cut(0, fc1_sections(name, tensors)) if kind is Kind.FC1 else Cut(int(kind is Kind.COLUMNS))

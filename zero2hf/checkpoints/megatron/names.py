@@ -7,13 +7,15 @@ multimodal one goes without its prefix.
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from zero2hf.errors import CheckpointError
+from zero2hf.tensors import LazyTensor
 
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
-VOCABULARY = (EMBEDDING, OUTPUT)
+OUTPUT_BIAS = "output_layer.bias"
+UNJOINED = ".tp_rank_"  # and a number: one rank's slice of a tensor for which there is no rule
 EXTRA_STATE = "._extra_state"
 LANGUAGE = "language_model."
 VISION = ("vision_model.", "vision_projection.")
@@ -33,6 +35,12 @@ _NORM = re.compile(rf"(.*)\.({'|'.join(map(re.escape, _FOLDED))})\.(weight|bias)
 
 def layers_in(names: Iterable[str]) -> set[int]:
     return {int(match[1]) for match in map(LAYER.fullmatch, names) if match}
+
+
+def vocabulary_in(tensors: Mapping[str, LazyTensor]) -> list[str]:
+    """Those with a row for each token. A critic or reward model has another head in place of the output layer."""
+    rows = tensors[EMBEDDING].shape[:1] if EMBEDDING in tensors else None
+    return [name for name in (EMBEDDING, OUTPUT, OUTPUT_BIAS) if name in tensors and tensors[name].shape[:1] == rows]
 
 
 def in_layer(layer: int, rest: str) -> str:

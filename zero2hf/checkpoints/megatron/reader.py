@@ -55,7 +55,7 @@ def settle(state: State, where: Path) -> None:
     """Check that no layer is missing, take a tied output for a copy, and put the tensors in the model's order."""
     _require_complete(state, where)
     tied = state.args.get("untie_embeddings_and_output_weights") is False
-    if tied and state.tensors.keys() >= set(names.VOCABULARY):
+    if tied and names.OUTPUT in names.vocabulary_in(state.tensors):
         state.copies.append(Copy(names.OUTPUT, state.tensors[names.EMBEDDING], state.tensors.pop(names.OUTPUT)))
     state.tensors = {name: state.tensors[name] for name in sorted(state.tensors, key=_in_order)}
 

@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from zero2hf.checkpoints.megatron import cuts, experts, names
-from zero2hf.checkpoints.megatron.arguments import Args, is_gated
+from zero2hf.checkpoints.megatron.arguments import Args
 from zero2hf.checkpoints.megatron.state import Copy, State
 from zero2hf.containers.records import as_int
-from zero2hf.errors import CheckpointError
 from zero2hf.tensors import LazyTensor
 
 
@@ -23,8 +22,6 @@ class Place(NamedTuple):
 
 
 def _is_whole_latent(name: str, part: LazyTensor, args: Args) -> bool:
-    if cuts.kind_of(name) is not cuts.Kind.LATENT:
-        return False
     rows = args["q_lora_rank"] if "linear_q_" in name else args["kv_lora_rank"] + args["qk_pos_emb_head_dim"]
     return bool(part.shape[0] == rows)
 
@@ -60,29 +57,24 @@ class Slices:
                 if (used := self._slices.setdefault(name, {}).setdefault(index, tensor)) is not tensor:
                     state.copies.append(Copy(name, used, tensor))
 
-    def _joined(self, name: str, firsts: Mapping[str, LazyTensor]) -> LazyTensor:
+    def _joined(self, name: str, firsts: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
         state, first, parts = self._state, firsts[name], self._slices[name]
         ranks = state.expert_tp if names.EXPERT.fullmatch(name) else state.layout.tp
         if parts.keys() != set(range(ranks)):
             raise ValueError(f"it has {len(parts)} of the {ranks} slices of {name}")
         if ranks == 1:
-            return first
+            return {name: first}
+        if (kind := cuts.kind_of(name, firsts)) is None:
+            return {f"{name}{names.UNJOINED}{rank}": parts[rank] for rank in range(ranks)}
         if any((part.shape, part.dtype) != (first.shape, first.dtype) for part in parts.values()):
             raise ValueError(f"its ranks hold {name} in different shapes or dtypes")
-        if cuts.kind_of(name) is None:
-            raise CheckpointError(
-                f"No rule says how {name} is cut over tensor-parallel ranks. Use a save in the torch_dist format."
-            )
-        if cut := cuts.cut_of(name, firsts, _is_whole_latent(name, first, state.args)):
-            return cut.joined([parts[rank] for rank in range(ranks)])
+        if cut := cuts.cut_of(name, firsts, kind is cuts.Kind.LATENT and _is_whole_latent(name, first, state.args)):
+            return {name: cut.joined([parts[rank] for rank in range(ranks)])}
         state.copies += [Copy(name, first, other) for other in parts.values() if other is not first]
-        return first
+        return {name: first}
 
     def finish(self) -> None:
         state = self._state
         firsts = {name: next(iter(parts.values())) for name, parts in self._slices.items()}
-        state.tensors = {name: self._joined(name, firsts) for name in firsts}
+        state.tensors = {key: tensor for name in firsts for key, tensor in self._joined(name, firsts).items()}
         state.layer_spec = "te" if any(map(names.LAYER.fullmatch, state.folded)) else "local"
-        for name in filter(names.LAYER.fullmatch, firsts):
-            if name.endswith("linear_fc1.weight") and (cuts.fc1_sections(name, firsts) == 2) != is_gated(state.args):
-                raise ValueError(f"the shape of {name} contradicts what its arguments say about a gated MLP")

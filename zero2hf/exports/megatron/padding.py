@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from zero2hf.checkpoints.megatron.arguments import Args
 from zero2hf.errors import UsageError
-from zero2hf.models.megatron.vocabulary import DIVISOR, least_size, recorded_size, true_size
+from zero2hf.models.megatron.vocabulary import DIVISOR, adds_tokens, least_size, recorded_size, true_size
 from zero2hf.notes import Notes
 
 
@@ -50,6 +50,6 @@ def padding_args(vocabulary: Vocabulary, saved: Args, tp: int, wanted: int | Non
         "padded_vocab_size": rows,
         "make_vocab_size_divisible_by": vocabulary.divisor if suffices else rows // tp,
     }
-    if saved.get("tokenizer_type") != "NullTokenizer":  # which is built from that number
+    if not adds_tokens(saved):
         args["vocab_size"] = vocabulary.tokens  # a mere hint might seem to explain the new rows
     return args

@@ -106,7 +106,9 @@ def plan_megatron(
         notes.warn(f"Left out of the arguments, as objects that Megatron would refuse to load: {some(unsafe, 6)}.")
 
     rows = changes["padded_vocab_size"]
-    tensors = {name: with_rows(t, rows) if name in names.VOCABULARY else t for name, t in state.tensors.items()}
+    tensors = state.tensors | {
+        name: with_rows(state.tensors[name], rows) for name in names.vocabulary_in(state.tensors)
+    }
     stored_names = _stored_names(state, file_format, layer_spec)
     extra_states = ExtraStates(state, stored_names.values(), layer_spec, per_rank=file_format == "torch")
     args = state.args | changes
@@ -114,8 +116,10 @@ def plan_megatron(
     files = per_rank_files(target) if file_format == "torch" else distributed_files(target, options.max_shard_size)
     if lost := extra_states.left_behind():
         notes.warn(f"This layout has no place for {some(lost)}, so FP8 scaling starts afresh there.")
-    if rows != vocabulary.rows and is_saved:
-        notes.remark(f"The embedding is padded to {rows} rows; it had {vocabulary.rows}.")
+    if rows > vocabulary.rows and is_saved:
+        notes.remark(f"The embedding is padded from {vocabulary.rows} to {rows} rows.")
+    elif rows < vocabulary.rows:
+        notes.remark(f"With {vocabulary.tokens} tokens, the embedding is cut from {vocabulary.rows} to {rows} rows.")
 
     folder = iteration_folder(state.iteration)
     tracker = folder if state.iteration is None else str(state.iteration)

@@ -64,14 +64,13 @@ def _stages(state: State, wish: Wish, layers: int) -> tuple[int, tuple[int, ...]
     return pp, (layers // (pp * vpp),) * (pp * vpp)
 
 
-def _cut_lengths(state: State, args: Args, layer_spec: str, tp: int) -> tuple[dict[str, int], dict[str, int]]:
+def _cut_lengths(state: State, args: Args, layer_spec: str) -> tuple[dict[str, int], dict[str, int]]:
     """What TP must divide, and what expert TP must."""
     dense = {name: args[name] for name in ("num_attention_heads",) if args.get(name)}
-    if (groups := args.get("num_query_groups")) and tp % groups:  # at a multiple, Megatron cuts inside a group
-        dense["num_query_groups"] = groups
+    vocabulary = names.vocabulary_in(state.tensors)
     experts: dict[str, int] = {}
     for name, tensor in state.tensors.items():
-        has_rule = name not in names.VOCABULARY and cuts.kind_of(name)
+        has_rule = name not in vocabulary and cuts.kind_of(name, state.tensors)
         if has_rule and (cut := cuts.cut_of(name, state.tensors, whole_latents=layer_spec == "te")):
             lengths = experts if names.EXPERT.fullmatch(name) else dense
             lengths[f"{names.with_prefix(name, state.multimodal)}, with a width"] = cut.length(tensor)
@@ -88,13 +87,14 @@ def _require_fit(spread: Spread, state: State, args: Args, layer_spec: str) -> N
     if max(tp, spread.expert_tp) == 1:
         return
     try:
-        dense, experts = _cut_lengths(state, args, layer_spec, tp)
+        dense, experts = _cut_lengths(state, args, layer_spec)
     except ValueError as error:
         raise ModelError(f"The model cannot be cut: {error}. Use --tp 1.") from error
+    groups = args.get("num_query_groups") or 1  # at a multiple of them, Megatron cuts inside a group
     if spread.expert_tp == tp:
-        require_divisor("--tp", tp, dense | experts, "--etp cuts the experts otherwise." if experts else "")
+        require_divisor("--tp", tp, dense | experts, "--etp cuts the experts otherwise." if experts else "", groups)
     else:
-        require_divisor("--tp", tp, dense)
+        require_divisor("--tp", tp, dense, groups=groups)
         require_divisor("--etp", spread.expert_tp, experts)
 
 

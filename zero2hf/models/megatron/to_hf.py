@@ -25,6 +25,7 @@ from zero2hf.models.side_files import collect_code, collect_side_files, has_toke
 from zero2hf.models.sources import Sources
 from zero2hf.notes import Notes
 from zero2hf.options import Options
+from zero2hf.text import some
 
 if TYPE_CHECKING:
     from zero2hf.models.blueprint import Blueprint
@@ -58,6 +59,8 @@ class MegatronAssembler:
         options, where = self._options, self._where
         dtype = options.dtype or checkpoint.precision
         self._notes.remark("Only the weights are exported: no optimizer, RNG or _extra_state (FP8 scaling) entries.")
+        if unjoined := [name for name in self._state.tensors if names.UNJOINED in name]:
+            self._notes.warn(f"No rule says how these are cut, so each rank's part stays apart: {some(unjoined)}.")
         if options.raw:
             return Assembly(dtype, raw.as_trained(checkpoint.weights, options.dtype))
         if dtype.itemsize > checkpoint.precision.itemsize:

@@ -122,10 +122,16 @@ class Translator:
     ) -> tuple[dict[str, LazyTensor], dict[str, str]]:
         values: dict[str, LazyTensor] = {}
         origins: dict[str, str] = {}
+        padded = names.vocabulary_in(tensors)
+        if names.OUTPUT in tensors and names.OUTPUT not in padded:
+            raise ModelError(
+                f"{names.OUTPUT} in {self._where} has the shape {list(tensors[names.OUTPUT].shape)}, so this is a "
+                "critic or reward model, which no family describes. Use `zero2hf convert --raw`."
+            )
         for name, tensor in tensors.items():
             targets = family.parts_of(name)
             try:
-                unpadded = narrow(tensor, 0, 0, vocabulary) if name in names.VOCABULARY else tensor
+                unpadded = narrow(tensor, 0, 0, vocabulary) if name in padded else tensor
                 parts = fusions.split(name, unpadded, len(targets), family, args)
             except (ValueError, LookupError) as error:
                 raise ModelError(

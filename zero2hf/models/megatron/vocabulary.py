@@ -23,13 +23,17 @@ def _most_padding(args: Args) -> int | None:
     return divisor * tp - 1 if isinstance(divisor, int) and isinstance(tp, int) else None
 
 
+def adds_tokens(args: Args) -> bool:
+    """Whether the tokenizer may add to `vocab_size`, as some releases of NullTokenizer add an end of document."""
+    return args.get("tokenizer_type") == "NullTokenizer" or bool(args.get("vocab_extra_ids"))
+
+
 def recorded_size(args: Args, rows: int) -> int | None:
     """`vocab_size` is only a hint to some tokenizers, so it counts only where it explains the rows."""
     size, padding = args.get("vocab_size"), _most_padding(args)
     if not isinstance(size, int) or padding is None or not 0 <= rows - size <= padding:
         return None
-    # Some releases of this tokenizer add an end-of-document token to that number.
-    return None if args.get("tokenizer_type") == "NullTokenizer" and size < rows else size
+    return None if adds_tokens(args) and size < rows else size
 
 
 def least_size(args: Args, rows: int) -> int:
