@@ -29,6 +29,8 @@ from zero2hf.containers.files import whole_file
 from zero2hf.containers.pickle_cache import AlikePickles
 from zero2hf.containers.torch_file import read_torch_file
 from zero2hf.engine.blocks import storages_of
+from zero2hf.engine.memory import load_tensors
+from zero2hf.engine.reader import Reader
 from zero2hf.notes import Notes
 from zero2hf.options import Options
 from zero2hf.tensors import FLOAT32, Striped, join, narrow, permute, reshape, stack
@@ -196,6 +198,16 @@ def test_any_range_of_a_bundle_is_that_of_its_members_end_to_end(tmp_path, gap):
     for start, stop in combinations(range(len(whole) + 1), 2):
         read_storage(bundle.file, bundle, start, found := memoryview(bytearray(stop - start)), read_into)
         assert found == whole[start:stop]
+
+
+def test_tiny_tensors_on_many_ranks_are_read_together_however_much_is_padding(tmp_path, monkeypatch):
+    values = torch.arange(2500.0)
+    (tmp_path / "file").write_bytes(values.numpy().tobytes())
+    storages = tuple(whole_file(tmp_path / "file") for _ in range(1024))
+    tensors = {str(n): Striped(storages, FLOAT32, (1,), n) for n in range(len(values))}
+    reads = calls_of(monkeypatch, os, "preadv")
+    assert torch.equal(torch.cat(list(load_tensors(tensors, Reader(2)).values())), values)
+    assert len(reads) == 2 * 1024
 
 
 # Pickles that begin alike

@@ -11,6 +11,8 @@ from zero2hf.engine.reader import Reader
 from zero2hf.tensors import LazyTensor, Read, Storage, Stored, lazy
 
 _BLOCKS_IN_A_TASK = 4096
+_MANY_RANKS = 128
+_MERGED_BYTES_PER_ELEMENT = 8  # what `Reader.prefetch` has room for, for each element of a full block
 
 
 class Block(NamedTuple):
@@ -47,19 +49,29 @@ def _block_length(tensor: LazyTensor) -> int:
     return lazy.BLOCK_ELEMENTS // row * row or lazy.BLOCK_ELEMENTS
 
 
+def _load_of(tensor: LazyTensor, start: int, stop: int) -> int:
+    """A block's share of a task, in elements. On many ranks calls cost more than bytes, so more make a task."""
+    if stop - start == tensor.numel and (read := next(tensor.reads(start, stop), None)):
+        nbytes = read.nbytes * len(read.storages)  # with the padding, which may be most of it
+        if len(read.storages) >= _MANY_RANKS:
+            return max(-(-nbytes // _MERGED_BYTES_PER_ELEMENT), tensor.numel // 4)
+    return stop - start
+
+
 def tasks_of(tensors: Sequence[LazyTensor]) -> Iterator[list[Block]]:
     filled = [number for number, tensor in enumerate(tensors) if tensor.numel]
     task: list[Block] = []
-    elements = 0
+    total = 0
     for number in sorted(filled, key=lambda number: _source_position(tensors[number])):
         numel, length = tensors[number].numel, _block_length(tensors[number])
         for start in range(0, numel, length):
             stop = min(start + length, numel)
-            if task and (elements + stop - start > lazy.BLOCK_ELEMENTS or len(task) == _BLOCKS_IN_A_TASK):
+            load = _load_of(tensors[number], start, stop)
+            if task and (total + load > lazy.BLOCK_ELEMENTS or len(task) == _BLOCKS_IN_A_TASK):
                 yield task
-                task, elements = [], 0
+                task, total = [], 0
             task.append(Block(number, start, stop))
-            elements += stop - start
+            total += load
     if task:
         yield task
 
