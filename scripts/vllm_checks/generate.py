@@ -48,7 +48,11 @@ def with_vllm(folder: Path) -> tuple[list[int], list[float]]:
         settings["compilation_config"] = {"custom_ops": ["all", "-rotary_embedding"]}
     small = {"max_model_len": 64, "gpu_memory_utilization": 0.1, "enforce_eager": True, "skip_tokenizer_init": True}
     greedy = vllm.SamplingParams(temperature=0, max_tokens=TOKENS, ignore_eos=True, logprobs=0, detokenize=False)
-    (answer,) = vllm.LLM(str(folder), **settings | small).generate({"prompt_token_ids": PROMPT}, greedy)[0].outputs
+    engine = vllm.LLM(str(folder), **settings | small)
+    if current_platform.is_cpu() and settings.get("pipeline_parallel_size", 1) > 1:
+        # The CPU backend skips the warm-up, in which later stages allocate what they receive into.
+        engine.collective_rpc(lambda worker: worker.model_runner.profile_run())
+    (answer,) = engine.generate({"prompt_token_ids": PROMPT}, greedy)[0].outputs
     tokens = list(answer.token_ids)
     return tokens, [step[token].logprob for step, token in zip(answer.logprobs, tokens, strict=True)]
 
