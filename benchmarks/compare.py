@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from .measure import BenchmarkError, Contender
+from .measure import BenchmarkError, Contender, evict, files_in
 
 
 def within_last_place(ours: Tensor, theirs: Tensor) -> bool:
@@ -34,7 +34,7 @@ class Agreement:
             shutil.copytree(contender.output, self.kept, copy_function=os.link)
         elif difference := next(self._differences(contender.output), None):
             raise BenchmarkError(f"{contender.name} disagrees with the peer on {difference}")
-        _evict(self.kept)
+        evict(files_in(self.kept))  # leave the page cache to the inputs
 
     def _differences(self, output: Path) -> Iterator[str]:
         ours, theirs = _locate(output), _locate(self.kept)
@@ -43,13 +43,6 @@ class Agreement:
             one, other = _load(ours[name], name), _load(theirs[name], name)
             if (one.shape, one.dtype) != (other.shape, other.dtype) or not self.same(one, other):
                 yield name
-
-
-def _evict(folder: Path) -> None:
-    """Leave the page cache to the inputs."""
-    for path in folder.iterdir():
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _locate(folder: Path) -> dict[str, Path]:

@@ -1,6 +1,7 @@
 """Write the checkpoints that the races read: a Llama of a given size, with random weights."""
 
 import json
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,7 +51,7 @@ class Llama:
 
 
 def write_full(step: Path, llama: Llama, stage: int, ranks: int) -> Path:
-    """A bf16 run in the m4 layout. Returns the tag folder."""
+    """A bf16 run in the m4 layout, whose moments are zeros that take no disk. Returns the tag folder."""
     model = llama.on_meta()
     model.config.save_pretrained(step / "unwrapped_model")
     shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
@@ -58,9 +59,11 @@ def write_full(step: Path, llama: Llama, stage: int, ranks: int) -> Path:
     files.create()
     torch.manual_seed(0)
     rounded = torch.empty(ranks if stage < 3 else 0, files.share, dtype=torch.bfloat16)
+    noise, flat, *moments = _random(files.share), *(torch.zeros(files.share) for _ in range(3))
     for rank in range(ranks):
-        flat = _random(files.share)
-        files.save_optimizer(rank, flat)
+        torch.mul(noise, 1 + rank / ranks, out=flat)
+        files.save_optimizer(rank, flat, tuple(moments))
+        subprocess.run(["fallocate", "--dig-holes", next(files.tag.glob(f"*_rank_{rank}_mp_*"))], check=True)
         if stage < 3:
             rounded[rank] = flat
     _save_models(files, rounded.flatten())

@@ -1,7 +1,6 @@
 """The race between Megatron and Hugging Face, in both directions."""
 
 import shutil
-import statistics
 from pathlib import Path
 
 from . import compare, inputs, measure
@@ -39,8 +38,8 @@ def race(folder: Path, llama: inputs.Llama, repeat: int, peers: Path, tool: tupl
         measure.take_turns(back, checkpoint, repeat, agreement.check)
     shutil.rmtree(checkpoint)
 
-    copying, planning = (statistics.median(contender.seconds) for contender in (copy, dry_run))
-    ratios = [(statistics.median(ours.seconds) - planning) / copying for ours in (*there[2:], back[1])]
+    copying, planning = copy.median, dry_run.median
+    ratios = [(ours.median - planning) / copying for ours in (*there[2:], back[1])]
     remark = (
         f"Beyond imports and planning, zero2hf takes {', '.join(f'{r:.1f}' for r in ratios)} times the copy's time."
     )

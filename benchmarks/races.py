@@ -1,62 +1,44 @@
 """The races. Each takes a Setup and returns its contenders with their timings."""
 
-import functools
 import shutil
-import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
+from typing import NamedTuple
 
-from . import compare, inputs, measure, megatron
+from . import compare, distributed, inputs, measure, megatron, reshard, slow_storage, startup, streaming
+from .arena import PEERS, TOOL, Setup
 from .measure import Contender, Race
 
-PEERS = Path(__file__).with_name("peers")
-TOOL = ("-m", "zero2hf")
 
-
-@dataclass
-class Setup:
-    folder: Path
-    llama: inputs.Llama
-    stage: int
-    ranks: int
-    repeat: int
-    recipe: bool
-
-    @property
-    def step(self) -> Path:
-        return self.folder / "opt_step-10"
-
-    @property
-    def output(self) -> Path:
-        return self.folder / "output"
-
-    @functools.cached_property
-    def tag(self) -> Path:
-        """Writes the full checkpoint into `step` on first use."""
-        return inputs.write_full(self.step, self.llama, self.stage, self.ranks)
-
-    def title(self, race: str, source: Path) -> str:
-        return f"{race}: stage {self.stage}, {self.ranks} ranks, {measure.size_of(source) / 1e9:.2f} GB of input"
-
-
-def convert(setup: Setup) -> Race:
-    tag, step, out = setup.tag, setup.step, setup.output
+def convert(setup: Setup, scale: int = 1) -> Race:
+    checkpoint, out = setup.checkpoint(scale), setup.output
+    step, tag = checkpoint.step, checkpoint.tag
     # zero_to_fp32's own code, through the entry point that can write bf16 as the others do.
     stock = ["-m", "deepspeed.utils.zero_to_torch", tag.parent, out, "--dtype=bf16", "--safe_serialization"]
     peer = Contender("DeepSpeed's converter", stock, out)
-    floor = Contender("I/O floor", [PEERS / "floor.py", tag, out, setup.llama.parameters], out)
-    contenders = [
-        peer,
+    tools = [
         Contender("zero2hf", [*TOOL, step, out], out),
         Contender("zero2hf --raw", [*TOOL, step, out, "--raw"], out),
     ]
-    if setup.recipe:
-        contenders.append(Contender("load, strip, consolidate, save", [PEERS / "recipe.py", step, out], out))
+    floor = Contender("I/O floor", [PEERS / "floor.py", tag, out], out)
+    contenders = [peer, *tools, floor]
+    with compare.Agreement(setup.folder / "kept") as agreement:
+        measure.take_turns(
+            contenders, step, setup.repeat, lambda each: None if each is floor else agreement.check(each)
+        )
+    remark = "\n".join(f"- {tool.name} is {peer.median / tool.median:.2f} times as fast as the peer." for tool in tools)
+    return Race(f"{setup.title('convert')}, {checkpoint.size}", contenders, peer, remark)
+
+
+def script(setup: Setup) -> Race:
+    checkpoint, out = setup.checkpoint(), setup.output
+    step = checkpoint.step
+    warm = partial(measure.warm, measure.files_in(step), holes=True)
+    peer = Contender("load, strip, consolidate, save", [PEERS / "recipe.py", step, out], out, warm)
+    contenders = [peer, Contender("zero2hf", [*TOOL, step, out], out)]
     with compare.Agreement(setup.folder / "kept") as agreement:
         measure.take_turns(contenders, step, setup.repeat, agreement.check)
-    measure.take_turns([floor], step, setup.repeat)
-    return Race(setup.title("convert", step), [*contenders, floor], peer)
+    return Race(f"{setup.title('script')}, {checkpoint.size}", contenders, peer)
 
 
 def merge(setup: Setup) -> Race:
@@ -69,23 +51,20 @@ def merge(setup: Setup) -> Race:
     tool = Contender("zero2hf --merge-lora", [*TOOL, step, out, "--merge-lora", "--base", base], out)
     with compare.Agreement(setup.folder / "kept", compare.within_last_place) as agreement:
         measure.take_turns([peer, tool], source, setup.repeat, agreement.check)
-    race = Race(setup.title("merge", source), [peer, tool], peer)
-    shutil.rmtree(source)
-    return race
+    return Race(setup.title("merge"), [peer, tool], peer)
 
 
 def checks(setup: Setup) -> Race:
-    tag, out = setup.tag, setup.output
-    modes = {"without checks": "unchecked", "with checks": "checked", "imports alone": "imports"}
-    contenders = [Contender(name, [PEERS / "streaming.py", mode, tag, out], out) for name, mode in modes.items()]
-    measure.take_turns(contenders, setup.step, setup.repeat)
-    unchecked, checked, imports = (statistics.median(contender.seconds) for contender in contenders)
-    remark = f"The checks take {(checked - unchecked) / (checked - imports):.0%} of the time beyond imports."
-    return Race(setup.title("checks", setup.step), contenders, contenders[0], remark)
+    checkpoint, out = setup.checkpoint(), setup.output
+    unchecked = Contender("without checks", [PEERS / "unchecked.py", checkpoint.step, out], out)
+    contenders = [unchecked, Contender("zero2hf --raw", [*TOOL, checkpoint.step, out, "--raw"], out)]
+    measure.take_turns(contenders, checkpoint.step, setup.repeat)
+    return Race(setup.title("checks"), contenders, unchecked)
 
 
 def strip(setup: Setup) -> Race:
-    tag, step, out = setup.tag, setup.step, setup.output
+    checkpoint, out = setup.checkpoint(), setup.output
+    step, tag = checkpoint.step, checkpoint.tag
     # An untimed run tells how many bytes the copy must move.
     arguments = [*TOOL, "strip", step, out]
     measure.run(Contender("zero2hf strip, untimed", arguments, out), step)
@@ -95,17 +74,25 @@ def strip(setup: Setup) -> Race:
     peer = Contender(f"copy {kept / 1e9:.2f} GB", [PEERS / "copy_bytes.py", tag, out, kept], out)
     contenders = [peer, Contender("zero2hf strip", arguments, out)]
     measure.take_turns(contenders, step, setup.repeat)
-    return Race(setup.title("strip", step), contenders, peer)
+    return Race(setup.title("strip"), contenders, peer)
 
 
-def to_and_from_megatron(setup: Setup) -> Race:
-    return megatron.race(setup.folder, setup.llama, setup.repeat, PEERS, TOOL)
+class Entry(NamedTuple):
+    race: Callable[[Setup], Race]
+    at_every_stage: bool = False  # or only at the last of --stages
 
 
-RACES: dict[str, Callable[[Setup], Race]] = {
-    "convert": convert,
-    "merge": merge,
-    "checks": checks,
-    "strip": strip,
-    "megatron": to_and_from_megatron,
+RACES = {
+    "convert": Entry(convert, at_every_stage=True),
+    "convert-double": Entry(partial(convert, scale=2), at_every_stage=True),
+    "streaming": Entry(streaming.race, at_every_stage=True),
+    "script": Entry(script),
+    "startup": Entry(startup.race),
+    "slow-storage": Entry(slow_storage.race),
+    "distributed": Entry(distributed.race),
+    "checks": Entry(checks),
+    "strip": Entry(strip),
+    "merge": Entry(merge),
+    "megatron": Entry(lambda setup: megatron.race(setup.folder, setup.llama, setup.repeat, PEERS, TOOL)),
+    "reshard": Entry(lambda setup: reshard.race(setup.folder, setup.llama, setup.repeat, PEERS, TOOL)),
 }

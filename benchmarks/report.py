@@ -1,11 +1,11 @@
-"""The results as Markdown."""
+"""The results as Markdown, and as JSON."""
 
+import json
 import os
 import platform
 import re
 from importlib.metadata import version
 from pathlib import Path
-from statistics import median
 
 from .inputs import Llama
 from .measure import Race
@@ -25,8 +25,8 @@ def header(llama: Llama, repeat: int) -> str:
         f"- Machine: {len(os.sched_getaffinity(0))} cores of {processor}, "
         f"{memory / 2**30:.0f} GiB of RAM, {platform.system()} {platform.release()}.\n"
         f"- Versions: Python {platform.python_version()}, {libraries}.\n"
-        f"- Method: whole processes, warm page cache, timed until the output is synced; median of {repeat}. "
-        "Peak RSS counts mapped file pages."
+        f"- Method: whole processes, warm cache unless said, timed until the output is synced; median of {repeat}. "
+        "Peak RSS counts mapped file pages, and child processes."
     )
 
 
@@ -37,15 +37,20 @@ def table(race: Race) -> str:
         "| --- | ---: | ---: | ---: | ---: | ---: | ---: |",
     ]
     for contender in race.contenders:
-        seconds = median(contender.seconds)
+        seconds = contender.median
         cells = (
             contender.name + " (peer)" * (contender is race.peer),
             f"{seconds:.2f}",
             f"{min(contender.seconds):.2f}-{max(contender.seconds):.2f}",
             f"{contender.peak_rss / 1e6:,.0f}",
-            f"{seconds / median(race.peer.seconds):.2f}",
+            f"{seconds / race.peer.median:.2f}",
             f"{contender.peak_rss / race.peer.peak_rss:.2f}",
             f"{contender.disk_reads / 1e6:,.0f}",
         )
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
+
+
+def record(race: Race) -> str:
+    rows = [{"name": each.name, "seconds": each.median, "peak_rss": each.peak_rss} for each in race.contenders]
+    return json.dumps({"title": race.title, "contenders": rows})

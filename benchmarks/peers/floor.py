@@ -1,34 +1,54 @@
 """The least I/O that a conversion to bf16 needs: read the masters, write half as many bytes.
 
-usage: floor.py TAG_DIR OUTPUT_DIR PARAMETERS
+usage: floor.py TAG_DIR OUTPUT_DIR
+
+It writes as fast as any way that was tried: write-back starts at once, and written pages are given back.
 """
 
 import os
 import sys
+import threading
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 BLOCK = 4 << 20
+BLOCKS_BETWEEN_SYNCS = 64
 
 
-def move(source: Path, nbytes: int, output: int, start: int) -> None:
-    # Any third of the file costs the same as the third that holds the masters.
-    buffer = memoryview(bytearray(BLOCK))
-    with source.open("rb", buffering=0) as file:
-        for offset in range(0, nbytes, BLOCK):
-            count = file.readinto(buffer[: nbytes - offset])
-            os.pwrite(output, buffer[: count // 2], start + offset // 2)
+def masters_in(path: Path) -> zipfile.ZipInfo:
+    """They are saved after the moments. The few bytes of the member's header make no difference."""
+    with zipfile.ZipFile(path) as archive:
+        return [member for member in archive.infolist() if "/data/" in member.filename][-1]
 
 
-def main(tag: Path, folder: Path, parameters: int) -> None:
-    sources = sorted(tag.glob("*_optim_states.pt"))
-    share = parameters // len(sources)
+def main(tag: Path, folder: Path) -> None:
+    blocks = []
+    for path in sorted(tag.glob("*_optim_states.pt")):
+        source, masters = os.open(path, os.O_RDONLY), masters_in(path)
+        start, stop = masters.header_offset, masters.header_offset + masters.file_size
+        blocks += [(source, offset, min(BLOCK, stop - offset)) for offset in range(start, stop, BLOCK)]
     folder.mkdir()
-    with (folder / "bytes").open("wb") as file, ThreadPoolExecutor(os.cpu_count()) as pool:
-        jobs = [pool.submit(move, s, 4 * share, file.fileno(), 2 * share * i) for i, s in enumerate(sources)]
-        for job in jobs:
-            job.result()
+    output, own = os.open(folder / "bytes", os.O_WRONLY | os.O_CREAT), threading.local()
+    starts = [0]
+    for _, _, nbytes in blocks:
+        starts.append(starts[-1] + nbytes // 2)
+    os.ftruncate(output, starts[-1])
+
+    def move(number: int) -> None:
+        source, offset, nbytes = blocks[number]
+        if not hasattr(own, "buffer"):
+            own.buffer = memoryview(bytearray(BLOCK))
+        os.preadv(source, [own.buffer[:nbytes]], offset)
+        os.pwrite(output, own.buffer[: nbytes // 2], starts[number])
+        os.posix_fadvise(output, starts[number], nbytes // 2, os.POSIX_FADV_DONTNEED)
+        if number and number % BLOCKS_BETWEEN_SYNCS == 0:
+            os.fdatasync(output)
+            os.posix_fadvise(output, 0, 0, os.POSIX_FADV_DONTNEED)
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0)) + 2) as pool:
+        list(pool.map(move, range(len(blocks))))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]))

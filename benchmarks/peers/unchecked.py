@@ -1,12 +1,9 @@
-"""zero2hf's streaming alone, for the cost of its checks. The product itself cannot turn them off.
+"""`zero2hf --raw` without its checks, to show what they cost. The product itself cannot turn them off.
 
-usage: streaming.py checked|unchecked|imports CHECKPOINT OUTPUT
+usage: unchecked.py CHECKPOINT OUTPUT
 """
 
-import os
 import sys
-
-import torch  # noqa: F401
 
 import zero2hf
 from zero2hf.api import opening
@@ -29,10 +26,5 @@ def turn_checks_off() -> None:
 
 
 if __name__ == "__main__":
-    mode, checkpoint, output = sys.argv[1:]
-    if mode == "unchecked":
-        turn_checks_off()
-    if mode == "imports":
-        os.mkdir(output)
-    else:
-        zero2hf.convert(checkpoint, output, raw=True)
+    turn_checks_off()
+    zero2hf.convert(sys.argv[1], sys.argv[2], raw=True)
