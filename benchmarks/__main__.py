@@ -36,7 +36,9 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--size", type=size, default="1.1B", help="parameters (default: %(default)s)")
     parser.add_argument("--stages", type=int, nargs="+", choices=(1, 2, 3), default=[2, 3])
-    parser.add_argument("--races", nargs="+", choices=RACES, default=list(RACES))
+    usual = [name for name, entry in RACES.items() if entry.by_default]
+    others = " and ".join(name for name in RACES if name not in usual)
+    parser.add_argument("--races", nargs="+", choices=RACES, default=usual, help=f"default: all but {others}")
     parser.add_argument("--ranks", type=count, default=8)
     parser.add_argument(
         "--vocabulary", type=count, default=VOCABULARY, help="grows the two largest tensors, on top of --size"

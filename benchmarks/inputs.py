@@ -92,7 +92,7 @@ def write_lora(step: Path, adapter: Path, base: Path, llama: Llama, stage: int, 
     flats = [files.partition(masters.values(), rank) for rank in range(ranks)]
     for rank, flat in enumerate(flats):
         files.save_optimizer(rank, flat)
-    _save_models(files, torch.cat(flats).bfloat16())
+    _save_models(files, torch.cat(flats).bfloat16(), frozen_param_shapes=None, frozen_param_fragments=None)
     (step / "trainer_state.json").write_text(json.dumps({"global_step": STEP}))
 
     for folder in (step, adapter):
@@ -101,15 +101,15 @@ def write_lora(step: Path, adapter: Path, base: Path, llama: Llama, stage: int, 
     save_file(weights, adapter / "adapter_model.safetensors", {"format": "pt"})
 
 
-def _save_models(files: ZeroFiles, rounded: Tensor) -> None:
+def _save_models(files: ZeroFiles, rounded: Tensor, **keys: None) -> None:
     """Below stage 3 the module is views of the rounded masters; at stage 3, placeholders."""
     if files.stage == 3:
         for rank in range(files.ranks):
-            files.save_model(rank, {name: torch.empty(0, dtype=torch.bfloat16) for name in files.shapes})
+            files.save_model(rank, {name: torch.empty(0, dtype=torch.bfloat16) for name in files.shapes}, **keys)
         return
     pieces = rounded[: files.total].split([shape.numel() for shape in files.shapes.values()])
     named = zip(files.shapes.items(), pieces, strict=True)
-    files.save_model(0, {name: piece.view(shape) for (name, shape), piece in named})
+    files.save_model(0, {name: piece.view(shape) for (name, shape), piece in named}, **keys)
 
 
 def _random(*shape: int) -> Tensor:

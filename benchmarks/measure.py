@@ -91,7 +91,7 @@ def size_of(folder: Path) -> int:
 def warm(paths: Iterable[Path], holes: bool = False) -> None:
     """Read files into the page cache. Their holes are the moments, which only some contenders read."""
     buffer = bytearray(_CHUNK)
-    for path in paths:
+    for path in 2 * list(paths):  # pages that were read only once are the first to go
         with path.open("rb", buffering=0) as file:
             try:
                 while holes or file.seek(file.tell(), os.SEEK_DATA) >= 0:

@@ -5,7 +5,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from . import compare, distributed, inputs, measure, megatron, reshard, slow_storage, startup, streaming
+from . import (
+    compare,
+    distributed,
+    giants,
+    inputs,
+    many_ranks,
+    measure,
+    megatron,
+    reshard,
+    slow_storage,
+    startup,
+    streaming,
+)
 from .arena import PEERS, TOOL, Setup
 from .measure import Contender, Race
 
@@ -77,9 +89,14 @@ def strip(setup: Setup) -> Race:
     return Race(setup.title("strip"), contenders, peer)
 
 
+def capped(setup: Setup) -> Race:
+    return giants.capped(setup.folder, inputs.Llama.of_size(7e9, inputs.VOCABULARY), setup.ranks, setup.repeat)
+
+
 class Entry(NamedTuple):
     race: Callable[[Setup], Race]
     at_every_stage: bool = False  # or only at the last of --stages
+    by_default: bool = True  # some take ten minutes or 40 GB of disk
 
 
 RACES = {
@@ -95,4 +112,7 @@ RACES = {
     "merge": Entry(merge),
     "megatron": Entry(lambda setup: megatron.race(setup.folder, setup.llama, setup.repeat, PEERS, TOOL)),
     "reshard": Entry(lambda setup: reshard.race(setup.folder, setup.llama, setup.repeat, PEERS, TOOL)),
+    "many-ranks": Entry(lambda setup: many_ranks.race(setup.folder, setup.repeat)),
+    "giant-plans": Entry(lambda setup: giants.plans(setup.folder, setup.repeat), by_default=False),
+    "capped-7b": Entry(capped, by_default=False),
 }

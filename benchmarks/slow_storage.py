@@ -12,14 +12,15 @@ MILLISECONDS = 5
 MORE_RANKS = 16  # times as many: at stage 3, each tensor takes a read from each
 
 
-def slowing(folder: Path, scratch: Path) -> dict[str, str]:
-    """The environment in which a process finds the files under `folder` slow."""
+def slowing(source: Path, output: Path, scratch: Path) -> dict[str, str]:
+    """The environment in which a process finds the files under `source` and `output` slow."""
     library = scratch / "latency.so"
     if subprocess.call(["cc", "-O2", "-shared", "-fPIC", "-o", library, PEERS / "latency.c", "-ldl"]):
         raise BenchmarkError("latency.c cannot be compiled")
     return {
         "LD_PRELOAD": str(library),
-        "SLOW_FOLDER": str(folder),
+        "SLOW_INPUT": str(source),
+        "SLOW_OUTPUT": str(output),
         "SLOW_MICROSECONDS": str(1000 * MILLISECONDS),
         "SLOW_LOG": str(scratch / "latency.log"),
     }
@@ -27,7 +28,7 @@ def slowing(folder: Path, scratch: Path) -> dict[str, str]:
 
 def race(setup: Setup) -> Race:
     """`--raw`, since a full conversion would hide some of the waiting behind imports."""
-    slow, out = slowing(setup.store, setup.folder), setup.output
+    slow, out = slowing(setup.store, setup.output, setup.folder), setup.output
     log, everyone, remarks = Path(slow["SLOW_LOG"]), [], []
     for ranks in (setup.ranks, setup.ranks * MORE_RANKS):
         checkpoint = setup.checkpoint(ranks=ranks)

@@ -8,6 +8,7 @@ from . import measure
 from .arena import PEERS, TOOL, Checkpoint, Setup
 from .measure import Contender, Race
 
+COLD_THREADS = 16  # the floor gets as many reads in flight as zero2hf
 TMPFS = Path("/dev/shm")
 
 
@@ -31,11 +32,12 @@ def race(setup: Setup) -> Race:
             ("to tmpfs", Path(memory, "output"), lambda checkpoint: _before_tmpfs(checkpoint, Path(memory))),
         )
         for condition, out, prepare in conditions:
+            threads = [COLD_THREADS] * (condition == "cold")
             contenders = [
                 Contender(f"{name}, {checkpoint.size}, {condition}", arguments, out, partial(prepare, checkpoint))
                 for checkpoint in checkpoints
                 for name, arguments in (
-                    ("I/O floor", [PEERS / "floor.py", checkpoint.tag, out]),
+                    ("I/O floor", [PEERS / "floor.py", checkpoint.tag, out, *threads]),
                     ("zero2hf --raw", [*TOOL, checkpoint.step, out, "--raw"]),
                 )
             ]

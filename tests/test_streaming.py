@@ -40,7 +40,7 @@ def test_help_imports_no_command():
     assert "zero2hf.cli.convert" in modules and not modules & {"numpy", "zero2hf.api", "zero2hf.checkpoints"}
 
 
-@pytest.mark.parametrize("name", ["z3-bf16-w2"])
+@pytest.mark.parametrize("name", ["z2-bf16-w2", "z3-bf16-w2"])
 def test_raw_bfloat16_needs_no_torch(case, out, name):
     case = case(name)
     assert "torch" not in imported_by(case.checkpoint, out, "--raw")

@@ -1,6 +1,6 @@
 """The least I/O that a conversion to bf16 needs: read the masters, write half as many bytes.
 
-usage: floor.py TAG_DIR OUTPUT_DIR
+usage: floor.py TAG_DIR OUTPUT_DIR [THREADS]
 
 It writes as fast as any way that was tried: write-back starts at once, and written pages are given back.
 """
@@ -22,7 +22,7 @@ def masters_in(path: Path) -> zipfile.ZipInfo:
         return [member for member in archive.infolist() if "/data/" in member.filename][-1]
 
 
-def main(tag: Path, folder: Path) -> None:
+def main(tag: Path, folder: Path, threads: int) -> None:
     blocks = []
     for path in sorted(tag.glob("*_optim_states.pt")):
         source, masters = os.open(path, os.O_RDONLY), masters_in(path)
@@ -46,9 +46,9 @@ def main(tag: Path, folder: Path) -> None:
             os.fdatasync(output)
             os.posix_fadvise(output, 0, 0, os.POSIX_FADV_DONTNEED)
 
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0)) + 2) as pool:
+    with ThreadPoolExecutor(threads) as pool:
         list(pool.map(move, range(len(blocks))))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]) if sys.argv[3:] else len(os.sched_getaffinity(0)) + 2)

@@ -1,4 +1,4 @@
-/* Preloaded, this delays every open and read of the files under SLOW_FOLDER by SLOW_MICROSECONDS.
+/* Preloaded, this delays every open and read of the files under SLOW_INPUT and SLOW_OUTPUT by SLOW_MICROSECONDS.
  * At exit it appends to SLOW_LOG how many calls it delayed, and how many bytes they read. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -14,12 +14,16 @@
 
 static atomic_long calls, bytes;
 
+static int is_under(const char *path, const char *variable) {
+    const char *folder = getenv(variable);
+    return folder && !strncmp(path, folder, strlen(folder));
+}
+
 static void delay(int descriptor, long count) {
-    const char *folder = getenv("SLOW_FOLDER");
     char link[32], path[4096] = "";
     int error = errno;
     snprintf(link, sizeof link, "/proc/self/fd/%d", descriptor);
-    if (folder && readlink(link, path, sizeof path - 1) > 0 && !strncmp(path, folder, strlen(folder))) {
+    if (readlink(link, path, sizeof path - 1) > 0 && (is_under(path, "SLOW_INPUT") || is_under(path, "SLOW_OUTPUT"))) {
         usleep(atoi(getenv("SLOW_MICROSECONDS")));
         calls += 1;
         bytes += count > 0 ? count : 0;

@@ -14,7 +14,7 @@ from zero2hf.errors import CheckpointError
 from zero2hf.tensors import SourceFile
 
 _PROMPT_SECONDS = 3e-4  # a read from the page cache or a local SSD answers sooner
-_PROMPT_BYTES_PER_SECOND = 1e9
+_PROMPT_BYTES_PER_SECOND = 4e8  # about what one thread can check and cast
 _SLOW_READS = 8  # this many late ones, with few prompt ones between, make storage slow
 
 

@@ -173,11 +173,13 @@ class Reader:
             else:
                 runs.append([read])
         self._local.prefetched = {}
-        room = self.buffer("prefetch", 2 * BLOCK_BYTES) if any(len(run) > 1 for run in runs) else memoryview(b"")
+        runs = [run for run in runs if len(run) > 1]
+        wanted = sum(read.nbytes * len(read.storages) for run in runs for read in run)
+        room = self.buffer("prefetch", min(wanted, 2 * BLOCK_BYTES))
         for run in runs:
             merged = Read(run[0].storages, run[0].offset, sum(read.nbytes for read in run))
             total = merged.nbytes * len(merged.storages)
-            if len(run) > 1 and total <= len(room):
+            if total <= len(room):
                 data, room = room[:total], room[total:]
                 self._perform(merged, data)
                 self._local.prefetched |= {r: (data, merged.nbytes, r.offset - merged.offset) for r in run}
