@@ -2,6 +2,7 @@
 
 import errno
 import os
+import resource
 import subprocess
 import sys
 import threading
@@ -108,6 +109,12 @@ def test_reads_in_flight_do_not_follow_the_cores(striped, in_flight, monkeypatch
     assert torch.equal(torch.stack(list(loaded.values())), values)
     assert max(in_flight) > pool.THREADS
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("zero2hf-read")]
+
+
+def test_a_limit_on_address_space_means_fewer_threads(striped, in_flight, monkeypatch):
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (2**30, 2**30))
+    load_tensors(dict(list(striped[0].items())[:40]), Reader())
+    assert max(in_flight) <= pool.THREADS + 8
 
 
 def test_a_helper_thread_reports_its_fault(striped, in_flight, tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import resource
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 THREADS = 16  # however few the cores: storage is slow to answer, not to deliver
+_ROOM_FOR_ANY_STACKS = 16 * 2**30
 _POLL_SECONDS = 0.02
 _torch: ModuleType | None = None  # not from `sys.modules`, where it appears while it is still being imported
 
@@ -26,6 +28,12 @@ def busy_threads() -> int:
     """How many keep the cores busy while storage answers at once. More would only contend for the GIL."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return cpus + 2
+
+
+def stacks_are_limited() -> bool:
+    """`ulimit -v` and `ulimit -d` count the 8 MB of each thread's stack, though it uses next to none."""
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    return any(0 <= limit < _ROOM_FOR_ANY_STACKS for limit in limits)
 
 
 def load_torch() -> None:

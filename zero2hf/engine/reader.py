@@ -13,7 +13,7 @@ from zero2hf.containers.bundle import read_storage
 from zero2hf.containers.files import damaged
 from zero2hf.engine.checksums import Run, RunningCrc
 from zero2hf.engine.descriptors import Descriptors, require_unchanged
-from zero2hf.engine.pool import Task, default_threads, map_in_order, run_all
+from zero2hf.engine.pool import Task, default_threads, map_in_order, run_all, stacks_are_limited
 from zero2hf.engine.progress import Advance
 from zero2hf.errors import CheckpointError
 from zero2hf.tensors import BLOCK_ELEMENTS, LazyTensor, Read, SourceFile, Storage
@@ -79,7 +79,8 @@ class Reader:
 
     def _new_helpers(self) -> ThreadPoolExecutor:
         """Its threads start when they are first needed. Each may hold a file open."""
-        return ThreadPoolExecutor(max(1, min(_MOST_HELPERS, self._descriptors.capacity)), "zero2hf-read")
+        most = _READS_IN_FLIGHT if stacks_are_limited() else _MOST_HELPERS
+        return ThreadPoolExecutor(max(1, min(most, self._descriptors.capacity)), "zero2hf-read")
 
     def run(self, work: Callable[[Task], None], tasks: Iterable[Task]) -> None:
         """Run tasks that read through this reader, on as many of its threads as the storage calls for."""
