@@ -50,7 +50,9 @@ def test_latent_attention_under_transformer_engine(tmp_path, out):
         ("pre_mlp_layernorm.weight", "post_attention_layernorm.weight"),
     ):
         assert torch.equal(state[f"decoder.layers.1.{ours}"], tensors_in(model)[f"model.layers.1.{theirs}"])
-    assert_same(dict(zero2hf.iter_weights(out)), tensors_in(model))
+    config = json.loads((zero2hf.convert(out).model_dir / "config.json").read_text())
+    assert (config["topk_method"], config["scoring_func"]) == ("noaux_tc", "sigmoid")
+    assert_same(tensors_in(out / "hf" / "release"), tensors_in(model))
 
 
 def test_a_megatron_source_gives_the_defaults(case, out):

@@ -150,6 +150,9 @@ def _deepseek_experts_to_config(args: Args) -> Document:
         "n_group": args.get("moe_router_num_groups") or 1,
         "topk_group": args.get("moe_router_group_topk") or 1,
         "norm_topk_prob": args["moe_router_topk"] > 1,
+        # transformers takes these for granted, but without them vLLM builds another router.
+        "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid",
     }
 
 
