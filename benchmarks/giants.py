@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ from safetensors import safe_open
 from transformers import AutoModelForCausalLM, DeepseekV3Config, LlamaConfig, PretrainedConfig
 
 from . import measure
+from .arena import PEERS, TOOL
 from .inputs import Llama
 from .many_ranks import LIMITED
 from .measure import BenchmarkError, Contender, Race
@@ -79,11 +81,11 @@ def write_sparse(step: Path, config: PretrainedConfig, ranks: int, linked: bool)
 
 def plans(folder: Path, repeat: int) -> Race:
     step, scratch, contenders = folder / f"checkpoint-{STEP}", folder / "scratch", []
-    # DeepSeek's model files hold no weights, yet would take 45 GB if each were a file of its own.
+    # DeepSeek's model files hold no weights, yet would take 41 GB if each were a file of its own.
     for name, config, ranks, linked in (("Llama", LLAMA_405B, 512, False), ("DeepSeek-V3", DEEPSEEK_V3, 2048, True)):
         files = write_sparse(step, config, ranks, linked)
         label = f"{name}: {files.total / 1e9:.0f}B parameters, {len(files.shapes):,} tensors, {ranks:,} ranks"
-        contenders.append(Contender(label, ["-m", "zero2hf", step, NOWHERE, "--dry-run"], scratch))
+        contenders.append(Contender(label, [*TOOL, step, NOWHERE, "--dry-run"], scratch))
         scratch.mkdir()
         for _ in range(repeat):
             measure.run(contenders[-1], scratch)  # warming the step would read terabytes of holes
@@ -118,13 +120,17 @@ def require_masters(output: Path, files: ZeroFiles) -> None:
 
 
 def capped(folder: Path, llama: Llama, ranks: int, repeat: int) -> Race:
-    step, output, unwarmed = folder / f"checkpoint-{STEP}", folder / "output", folder / "scratch"
+    """From a cold cache, since such a checkpoint exceeds the memory of the machines that need a cap."""
+    step, output = folder / f"checkpoint-{STEP}", folder / "output"
     files = write_stripped(step, llama, ranks)
-    tool = Contender("zero2hf", [LIMITED, "DATA", MEMORY_CAP, "-m", "zero2hf", step, output], output)
-    measure.take_turns([tool], unwarmed, repeat, lambda _: require_masters(output, files))
+    evict = partial(measure.evict, measure.files_in(step))
+    floor = Contender("I/O floor", [PEERS / "floor.py", files.tag, output], output, evict)
+    tool = Contender("zero2hf", [LIMITED, "DATA", MEMORY_CAP, *TOOL, step, output], output, evict)
+    measure.take_turns([floor], step, repeat)
+    measure.take_turns([tool], step, repeat, lambda _: require_masters(output, files))
     title = (
         f"capped: {files.total / 1e9:.2f}B parameters without moments on {ranks} ranks, "
         f"{measure.size_of(step) / 1e9:.1f} GB of input, ulimit -d {MEMORY_CAP / 1e9:.0f} GB"
     )
     shutil.rmtree(step)
-    return Race(title, [tool], tool)
+    return Race(title, [floor, tool], floor)

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from . import measure
+from .arena import TOOL
 from .inputs import Llama
 from .measure import BenchmarkError, Contender, Race
 from .zero_files import STEP, ZeroFiles, placeholders
@@ -80,7 +81,7 @@ def require_truth(output: Path, truth: Truth) -> None:
 
 def race(folder: Path, repeat: int) -> Race:
     step, output, contenders = folder / f"checkpoint-{STEP}", folder / "output", []
-    arguments = [LIMITED, "NOFILE", OPEN_FILES, "-m", "zero2hf", step, output]
+    arguments = [LIMITED, "NOFILE", OPEN_FILES, *TOOL, step, output]
     for stage, ranks, frozen in ((3, FEW, False), (3, MANY, False), (3, MANY, True), (2, FEW, False), (2, MANY, False)):
         truth = write_step(step, MODEL, stage, ranks, frozen)
         name = f"stage {stage}, {ranks:,} ranks{', LoRA on a frozen base' * frozen}"

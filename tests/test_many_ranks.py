@@ -18,6 +18,7 @@ import torch
 import zero2hf
 from benchmarks.inputs import Llama
 from benchmarks.many_ranks import require_truth, write_step
+from benchmarks.zero_files import ZeroFiles, placeholders
 from tests.support import assert_same, flip_bit, member_span
 from zero2hf import CheckpointError
 from zero2hf.api.opening import read_checkpoint
@@ -297,3 +298,16 @@ def test_experts_that_are_fused_and_saved_apart_are_the_stored_tensors_again(tmp
     assert [origin_of(expert(number, row)) for row in (0, 3) for number in range(3)] == gates + ups
     for other in (expert(1, 1), reshape(permute(expert(1, 0), 1, 0), (3, 4)), reshape(expert(1, 0), (4, 3)), fused):
         assert origin_of(other) is other
+
+
+# The benchmark's files
+
+
+def test_the_benchmark_writes_pickles_as_large_as_deepspeeds(corpus_root, tmp_path):
+    real = next((corpus_root / "z3-frozen").rglob("zero_pp_rank_1_mp_rank_00_model_states.pt"))
+    state = torch.load(real, weights_only=False)
+    files = ZeroFiles(tmp_path, 3, 3, state["param_shapes"][0])
+    frozen = {key: state[key] for key in ("frozen_param_shapes", "frozen_param_fragments")}
+    files.save_model(1, placeholders(state["module"]), **frozen)
+    ours, theirs = (member_span(path, "data.pkl")[1] for path in (files.model_path(1), real))
+    assert ours == pytest.approx(theirs, rel=0.05)
