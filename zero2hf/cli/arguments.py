@@ -63,7 +63,7 @@ def add_common_options(parser: argparse.ArgumentParser, writes: bool) -> None:
     if writes:
         flag(group, "--dry-run", "check and plan everything, but write nothing")
         flag(group, "--force", "go ahead where something would be lost")
-    option(group, "--num-proc", type=int, metavar="N", help="threads (default: from the CPUs available)")
+    option(group, "--num-proc", type=int, metavar="N", help="the most threads that stream (default: 16)")
     flag(group, "--json", "print one JSON object instead of text")
     flag(group, "--quiet", "print only warnings and errors")
     flag(group, "--debug", "show a traceback on failure")
