@@ -19,7 +19,7 @@ from zero2hf.engine.compare import compare
 from zero2hf.engine.progress import progress
 from zero2hf.engine.reader import Reader
 from zero2hf.exports import manifest
-from zero2hf.models.hints import Hints, read_hints
+from zero2hf.models.hints import Hints
 from zero2hf.notes import Notes
 from zero2hf.options import Options
 from zero2hf.tensors import FLOAT32, LazyTensor, cast
@@ -64,7 +64,7 @@ class Verification:
 def _read(location: Location, options: Options, notes: Notes) -> tuple[Checkpoint, Hints]:
     reader, assembler = open_reader(location, options, notes)
     checkpoint = reader.read(use_masters=options.weights != "module", shape_of=assembler.shape_of)
-    return checkpoint, read_hints(location, reader.first.root)
+    return checkpoint, assembler.hints
 
 
 def _pair_megatron(
