@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 
 import psutil
 import pytest
@@ -51,6 +52,17 @@ def test_damage_is_still_caught(case, out, claimed):
     with pytest.raises(zero2hf.CheckpointError, match="CRC"):
         zero2hf.convert(case.checkpoint, out)
     assert claimed == [0] and not out.exists()
+
+
+def test_a_disk_that_fills_meanwhile_is_reported_for_the_whole_export(case, out, claimed, monkeypatch):
+    case, usage = case("trainer-z3"), shutil.disk_usage(out.parent)
+    free = iter([usage.free])
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=next(free, 0)))
+    with pytest.raises(zero2hf.OutputError, match="only 0 B is free") as early:
+        zero2hf.convert(case.checkpoint, out)
+    with pytest.raises(zero2hf.OutputError) as from_the_start:
+        zero2hf.convert(case.checkpoint, out)
+    assert str(early.value) == str(from_the_start.value) and not out.exists()
 
 
 def test_a_refused_config_leaves_nothing(case, claimed):

@@ -26,7 +26,7 @@ def test_the_facts_are_those_of_the_run(corpus_root, name):
     assert report.base_left_out == (facts["frozen_only_in_base"] or "qlora" in name)
 
 
-def test_counts_and_sizes(case, out):
+def test_counts_and_sizes(case, capsys):
     case = case("z2-llama-tied-frozen")
     report, truth = zero2hf.inspect(case.checkpoint), case.truth
     frozen = truth["model.embed_tokens.weight"].numel()
@@ -35,6 +35,7 @@ def test_counts_and_sizes(case, out):
     expected = {"masters": 4 * trained, "moments": 8 * trained, "copies": 2 * (trained + frozen)}
     assert report.sizes == pytest.approx(expected, rel=0.01)
     assert report.output_bytes == 2 * (trained + frozen)
+    assert "copies include the frozen weights" in run_cli(capsys, "inspect", case.checkpoint)[1]
 
 
 def test_the_report_and_its_next_command(case, capsys):

@@ -61,11 +61,13 @@ def _facts(report: zero2hf.Inspection) -> Iterator[str]:
     return (f"  {label:10}{value}" for label, value in rows.items() if value is not None)
 
 
-def _chart(sizes: dict[str, int]) -> Iterator[str]:
-    total = sum(sizes.values()) or 1
-    for use, nbytes in sizes.items():
+def _chart(report: zero2hf.Inspection) -> Iterator[str]:
+    total = sum(report.sizes.values()) or 1
+    for use, nbytes in report.sizes.items():
         bar = "#" * max(round(_BAR_WIDTH * nbytes / total), bool(nbytes))
         yield f"  {use:10}{bar:{_BAR_WIDTH}} {size(nbytes):>9} {nbytes / total:4.0%}"
+    if "copies" in report.sizes and report.frozen_parameters and not report.base_left_out:
+        yield "  The copies include the frozen weights, which are nowhere else in the checkpoint."
 
 
 def _steps(report: zero2hf.Inspection) -> Iterator[str]:
@@ -92,7 +94,7 @@ def describe(report: zero2hf.Inspection) -> Iterator[str]:
     yield str(report.path)
     sections = [
         _facts(report) if report.kind != "run" else (),
-        _chart(report.sizes) if report.sizes else (),
+        _chart(report),
         _steps(report) if report.steps else (),
         _tensors(report) if report.tensors else (),
         [f"Hollow, so do not use it: {path}" for path in report.hollow if report.kind == "checkpoint"],

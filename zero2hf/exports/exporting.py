@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Mapping
 from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
@@ -18,7 +19,7 @@ from zero2hf.engine.publishing import clear_leftovers, keeping_its_age, require_
 from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import FiniteCheck
 from zero2hf.engine.writer import WriteFiles, write_small_files
-from zero2hf.errors import Error
+from zero2hf.errors import Error, OutputError
 from zero2hf.exports.folders import Folder
 from zero2hf.exports.head_start import HeadStart
 from zero2hf.exports.manifest import Manifest
@@ -56,6 +57,17 @@ class Exporter(ExitStack):
             self._head_start = HeadStart(self._staging(folder), likely, self._options.num_proc)
             self._head_start_needs = needs
             self.callback(self._head_start.close)
+            if self._options.shows_progress:
+                print("Loading transformers, and starting to write meanwhile", file=sys.stderr, flush=True)
+
+    def _require_space(self, needs: dict[Path, int]) -> None:
+        if self._head_start:
+            with suppress(OutputError):
+                require_space({path: nbytes - self._head_start_needs.get(path, 0) for path, nbytes in needs.items()})
+                return
+            self._head_start.close()  # so that the error gives what the whole export needs, and what is free for it
+            self._head_start = None
+        require_space(needs)
 
     def export(self, folders: list[Folder], assembly: Assembly) -> bool:
         """False if there was nothing to do."""
@@ -80,7 +92,7 @@ class Exporter(ExitStack):
                     clear_leftovers(path)
             replacements = replacements and plan()  # another process may have been faster
         needs = {replacement.folder.path: replacement.folder.nbytes for replacement in replacements}
-        require_space({path: nbytes - self._head_start_needs.get(path, 0) for path, nbytes in needs.items()})
+        self._require_space(needs)
         if replacements and not options.dry_run:
             self._stage(replacements, assembly)
             # Also those that gave only names and shapes.
