@@ -12,6 +12,7 @@ from typing import Any
 from zero2hf.engine.pool import default_threads
 from zero2hf.errors import UsageError
 from zero2hf.tensors import BFLOAT16, FLOAT16, FLOAT32, DType
+from zero2hf.text import flag_of
 
 _DTYPES = {
     **dict.fromkeys(("bf16", "bfloat16"), BFLOAT16),
@@ -26,14 +27,10 @@ _CONFLICTS = {
 _MOST_THREADS = 1024
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def parse_dtype(name: str, value: object) -> DType | None:
     text = str(value).lower().removeprefix("torch.")
     if value is not None and text != "auto" and text not in _DTYPES:
-        raise UsageError(f"{_flag(name)} cannot be '{value}'. Use auto, bf16, fp16 or fp32.")
+        raise UsageError(f"{flag_of(name)} cannot be '{value}'. Use auto, bf16, fp16 or fp32.")
     return _DTYPES.get(text)
 
 
@@ -117,7 +114,7 @@ class Options:
             values[name] = parse_many(values[name])
         for name, choices in (("format", ("safetensors", "bin")), ("weights", ("masters", "module"))):
             if values.get(name, choices[0]) not in choices:
-                raise UsageError(f"{_flag(name)} cannot be '{values[name]}'. Use {' or '.join(choices)}.")
+                raise UsageError(f"{flag_of(name)} cannot be '{values[name]}'. Use {' or '.join(choices)}.")
         if not isinstance(tokens := values.get("vocab_size", 1), int) or tokens < 1:
             raise UsageError(f"--vocab-size cannot be {tokens}. Give the number of tokens.")
         if "max_shard_size" in values:
@@ -129,5 +126,5 @@ class Options:
         values["num_proc"] = parse_threads(values.get("num_proc"))
         for name, others in _CONFLICTS.items():
             if values.get(name) and (other := next(filter(values.get, others), None)):
-                raise UsageError(f"{_flag(name)} and {_flag(other)} do not go together. Leave one out.")
+                raise UsageError(f"{flag_of(name)} and {flag_of(other)} do not go together. Leave one out.")
         return Options(**values)

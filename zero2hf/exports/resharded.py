@@ -9,12 +9,9 @@ from zero2hf.checkpoints.megatron.folders import Layout
 from zero2hf.containers.layout import FileLayout
 from zero2hf.errors import UsageError
 from zero2hf.tensors import DType
+from zero2hf.text import flag_of
 
 FORMATS = ("torch_dist", "torch", "modelscope", "vllm")
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def _is_count(value: object, least: int) -> bool:
@@ -42,7 +39,7 @@ class Wish:
             raise UsageError(f"--layer-spec cannot be '{self.layer_spec}'. Use te or local.")
         for name in ("tp", "pp", "ep", "etp", "vpp", "padded_vocab_size"):
             if (size := getattr(self, name)) is not None and not _is_count(size, 1):
-                raise UsageError(f"{_flag(name)} cannot be {size}. Give a whole number, 1 or more.")
+                raise UsageError(f"{flag_of(name)} cannot be {size}. Give a whole number, 1 or more.")
         counts = self.num_layers_per_pp_rank
         if counts is not None and not (
             isinstance(counts, Sequence) and counts and all(_is_count(n, 0) for n in counts)
@@ -53,7 +50,7 @@ class Wish:
         """A size of 1 asks for nothing, so every format takes it."""
         for name in (each.name for each in fields(self) if each.name not in ("format", *names)):
             if getattr(self, name) not in (None, 1):
-                raise UsageError(f"{_flag(name)} does not apply to the {file_format} format. Leave it out.")
+                raise UsageError(f"{flag_of(name)} does not apply to the {file_format} format. Leave it out.")
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from zero2hf.checkpoints.megatron.arguments import OPAQUE, Args
 from zero2hf.checkpoints.megatron.stages import EVEN
 from zero2hf.models.megatron.family import BUILT_IN
 from zero2hf.models.megatron.meaning import NEUTRAL, ZERO_CENTRED
+from zero2hf.text import flag_of
 
 _SPELLINGS = {"layernorm_epsilon": "--norm-epsilon", ZERO_CENTRED: "--apply-layernorm-1p"}
 _ON_BY_DEFAULT = {"add_bias_linear": "--disable-bias-linear", "bias_gelu_fusion": "--no-bias-gelu-fusion"}
@@ -53,7 +54,7 @@ def of_the_model(args: Args) -> Args:
 def flags_of(args: Args) -> Iterator[str]:
     defaults = _DEFAULTS | {"expert_tensor_parallel_size": args["tensor_model_parallel_size"]}
     for name, value in args.items():
-        flag = _SPELLINGS.get(name, "--" + name.replace("_", "-"))
+        flag = _SPELLINGS.get(name, flag_of(name))
         if name in _ON_BY_DEFAULT:
             yield from [] if value else [_ON_BY_DEFAULT[name]]
         elif name in _DERIVED or value is None or value is False or value == defaults.get(name):

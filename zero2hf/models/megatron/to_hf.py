@@ -25,7 +25,7 @@ from zero2hf.models.side_files import collect_code, collect_side_files, has_toke
 from zero2hf.models.sources import Sources
 from zero2hf.notes import Notes
 from zero2hf.options import Options
-from zero2hf.text import some
+from zero2hf.text import flag_of, some
 
 if TYPE_CHECKING:
     from zero2hf.models.blueprint import Blueprint
@@ -38,7 +38,7 @@ _NOT_FOR_MEGATRON = (
 
 def refuse_deepspeed_options(options: Options) -> None:
     if option := next((name for name in _NOT_FOR_MEGATRON if getattr(options, name)), None):
-        raise UsageError(f"--{option.replace('_', '-')} does not apply to a Megatron checkpoint. Leave it out.")
+        raise UsageError(f"{flag_of(option)} does not apply to a Megatron checkpoint. Leave it out.")
     if options.weights == "masters":
         raise UsageError("The masters in Megatron's optimizer state cannot be read. Leave out --weights.")
 
