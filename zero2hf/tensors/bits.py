@@ -70,9 +70,9 @@ def converts_with_torch(source: DType, target: DType) -> bool:
     return source != target and (source, target) not in _WITHOUT_TORCH
 
 
-def convert(source: Bits, source_dtype: DType, out: Bits, dtype: DType) -> None:
-    """What `Tensor.to` gives, but for the payloads of NaN. It may ruin `source`."""
-    if function := _WITHOUT_TORCH.get((source_dtype, dtype)):
+def convert(source: Bits, source_dtype: DType, out: Bits, dtype: DType, has_torch: bool = False) -> None:
+    """What `Tensor.to` gives, but for the payloads of NaN. It may ruin `source`. Once imported, torch is faster."""
+    if not has_torch and (function := _WITHOUT_TORCH.get((source_dtype, dtype))):
         function(source, out)
     else:
         as_tensor(out, dtype).copy_(as_tensor(source, source_dtype))

@@ -91,7 +91,7 @@ class Cast(LazyTensor):
 
     def fill(self, start: int, out: Bits, loader: Loader) -> None:
         with self.source.borrowed(start, start + len(out), loader) as source:
-            convert(source, self.source.dtype, out, self.dtype)
+            convert(source, self.source.dtype, out, self.dtype, has_torch=self.needs_torch)
 
 
 def cast(tensor: LazyTensor, dtype: DType) -> LazyTensor:
