@@ -5,6 +5,8 @@ import os
 import shutil
 import struct
 import tarfile
+import threading
+import time
 import zipfile
 from dataclasses import dataclass
 from functools import cache
@@ -178,3 +180,18 @@ def run_cli(capsys, *arguments):
         status = stop.code
     captured = capsys.readouterr()
     return status, captured.out, captured.err
+
+
+def count_in_flight(monkeypatch, owner, name, seconds):
+    """Slows every call of `owner.name`, and lists how many were under way as each began."""
+    counts, waiting, real = [], set(), getattr(owner, name)
+
+    def slowly(*arguments):
+        waiting.add(threading.get_ident())
+        counts.append(len(waiting))
+        time.sleep(seconds)
+        waiting.remove(threading.get_ident())
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, name, slowly)
+    return counts

@@ -5,8 +5,6 @@ import os
 import pickle
 import random
 import shutil
-import threading
-import time
 import zipfile
 import zlib
 from collections import OrderedDict
@@ -19,7 +17,7 @@ import zero2hf
 from benchmarks.inputs import Llama
 from benchmarks.many_ranks import require_truth, write_step
 from benchmarks.zero_files import ZeroFiles, placeholders
-from tests.support import assert_same, flip_bit, member_span
+from tests.support import assert_same, count_in_flight, flip_bit, member_span
 from zero2hf import CheckpointError
 from zero2hf.api.opening import read_checkpoint
 from zero2hf.checkpoints.checkpoint import fingerprint
@@ -254,16 +252,7 @@ def test_the_end_of_a_shared_pickle_is_bounded_too():
 @pytest.fixture
 def most_in_flight(monkeypatch):
     """Makes every read of metadata wait, and records how many did at once."""
-    waiting, counts, real = set(), [0], windows.read_at
-
-    def slowly(*arguments):
-        waiting.add(threading.get_ident())
-        counts.append(len(waiting))
-        time.sleep(0.02)
-        waiting.remove(threading.get_ident())
-        return real(*arguments)
-
-    monkeypatch.setattr(windows, "read_at", slowly)
+    counts = count_in_flight(monkeypatch, windows, "read_at", 0.02)
     return lambda: max(counts)
 
 

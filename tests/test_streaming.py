@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import zero2hf
-from tests.support import assert_same, bits, cast, tensors_in
+from tests.support import assert_same, bits, cast, count_in_flight, tensors_in
 from zero2hf.containers.files import whole_file
 from zero2hf.engine import pool, write_back
 from zero2hf.engine.memory import load_tensors
@@ -88,18 +88,7 @@ def striped(tmp_path, monkeypatch):
 
 @pytest.fixture
 def in_flight(monkeypatch):
-    """Slows every read, and lists how many were under way as each began."""
-    counts, readers, read = [], set(), os.preadv
-
-    def slow(*arguments):
-        readers.add(threading.get_ident())
-        counts.append(len(readers))
-        time.sleep(0.01)
-        readers.remove(threading.get_ident())
-        return read(*arguments)
-
-    monkeypatch.setattr(os, "preadv", slow)
-    return counts
+    return count_in_flight(monkeypatch, os, "preadv", 0.01)
 
 
 def test_reads_in_flight_do_not_follow_the_cores(striped, in_flight, monkeypatch):

@@ -14,6 +14,7 @@ from zero2hf.cli.arguments import flag, option
 from zero2hf.containers.files import absolute
 from zero2hf.hooks.orders import Orders, check_last
 from zero2hf.hooks.slurm import job_script, submit
+from zero2hf.text import flag_of
 
 SUMMARY = "queue a SLURM job that sweeps a run when training has ended, however it ends"
 ALWAYS_PRINTS = True
@@ -46,7 +47,7 @@ def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Nam
 
 def _as_words(options: dict[str, Any]) -> Iterator[str]:
     for name, value in options.items():
-        spelled = "--import" if name == "imports" else "--" + name.replace("_", "-")
+        spelled = "--import" if name == "imports" else flag_of(name)
         for each in value if isinstance(value, list) else [value]:
             if each is not None and each is not False:
                 yield spelled if each is True else f"{spelled}={each}"

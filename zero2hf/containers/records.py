@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,6 +50,17 @@ def children(value: Any) -> Iterable[Any]:
         parts = (value.states or (), value.elements or (), children(value.entries), children(value.keywords))
         return (value.maker, *value.arguments, *(child for part in parts for child in part))
     return ()
+
+
+def walk(root: Any) -> Iterator[Any]:
+    """`root` and all that it holds, each once."""
+    pending, seen = [root], {id(root)}
+    while pending:
+        yield (value := pending.pop())
+        for child in children(value):
+            if id(child) not in seen:
+                seen.add(id(child))
+                pending.append(child)
 
 
 def as_mapping(value: Any) -> dict[Any, Any]:

@@ -12,9 +12,8 @@ from typing import Any, BinaryIO
 from zero2hf import limits
 from zero2hf.containers import unpickler
 from zero2hf.containers.files import LimitExceeded, blaming, changed, opened
-from zero2hf.containers.pickle_cache import Member
-from zero2hf.containers.pickle_cache import PickleCache as PickleCache
-from zero2hf.containers.records import Persistent, as_list, as_mapping, children
+from zero2hf.containers.pickle_cache import Member, PickleCache
+from zero2hf.containers.records import Persistent, as_list, as_mapping, walk
 from zero2hf.containers.torch_records import TensorRecord, as_tensor, storage_reference
 from zero2hf.containers.windows import Windows
 from zero2hf.containers.zip_reader import LOCAL_MAGIC, Listing, Outlines, Place, Zip
@@ -99,15 +98,7 @@ def _is_class_source(value: Persistent) -> bool:
 
 
 def persistent_ids(root: Any) -> Iterator[Persistent]:
-    pending, seen = [root], {id(root)}
-    while pending:
-        value = pending.pop()
-        if isinstance(value, Persistent) and not _is_class_source(value):
-            yield value
-        for child in children(value):
-            if id(child) not in seen:
-                seen.add(id(child))
-                pending.append(child)
+    return (value for value in walk(root) if isinstance(value, Persistent) and not _is_class_source(value))
 
 
 def _little_endian(windows: Windows, listing: Listing) -> Listing:

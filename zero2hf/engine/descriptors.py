@@ -9,8 +9,7 @@ import time
 from collections import Counter
 
 from zero2hf.containers import mounts
-from zero2hf.containers.files import damaged, opened, read_at, unreadable
-from zero2hf.errors import CheckpointError
+from zero2hf.containers.files import changed, damaged, opened, read_at, unreadable
 from zero2hf.tensors import SourceFile
 
 _PROMPT_SECONDS = 3e-4  # a read from the page cache or a local SSD answers sooner
@@ -28,9 +27,7 @@ def require_unchanged(file: SourceFile, descriptor: int | None = None) -> None:
     except OSError as error:
         raise unreadable(file.path, error) from error
     if now != (file.size, file.modified_ns, file.inode):
-        raise CheckpointError(
-            f"{file.path} changed while it was being read. Wait until nothing writes to it, then run again."
-        )
+        raise changed(file.path)
 
 
 class Descriptors:

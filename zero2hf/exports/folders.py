@@ -18,6 +18,7 @@ from zero2hf.models.adapter_configs import CONFIG_NAME, DEFAULT
 from zero2hf.models.assembly import Assembly
 from zero2hf.models.config_edits import to_bytes
 from zero2hf.options import Options
+from zero2hf.text import flag_of
 
 ADAPTER_FOLDER = "adapter"
 
@@ -60,7 +61,7 @@ def require_plain_in_own_folders(location: Location, output: Path | None, option
     if special and _is_among(output or location.default_output, _own_folders(location)):
         raise UsageError(
             f"{output or location.default_output} is for the plain model, which {location.trainer.name}'s scripts "
-            f"expect there. With --{special.replace('_', '-')}, give another OUTPUT_DIR."
+            f"expect there. With {flag_of(special)}, give another OUTPUT_DIR."
         )
 
 

@@ -76,7 +76,7 @@ def _plan(tensors: dict[str, LazyTensor], ranks: list[FileLayout], prefix: str, 
         files={prefix + folders.rank_file(rank): file for rank, file in enumerate(ranks)}
         | {name: FileLayout.of_bytes(data) for name, data in beside.items()},
         entry=prefix + folders.rank_file(0),
-        stale=("mp_rank_*_model_states.pt", f"{folders.SUBFOLDER}/mp_rank_*_model_states.pt"),
+        stale=folders.PATTERNS,
         rivals=(folders.CONFIGURATION,),
         mapping={modelscope.key_of(name): tuple(BUILT_IN["gpt2"].parts_of(name)) for name in tensors},
         etp=len(ranks),

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from zero2hf.checkpoints import hf_folder
+from zero2hf.checkpoints.megatron import modelscope_folder
 from zero2hf.checkpoints.megatron.folders import TRACKER
 from zero2hf.containers.files import list_folder
 from zero2hf.engine.publishing import require_folder
@@ -20,7 +21,7 @@ from zero2hf.text import some
 # For each kind of output, what shows that a folder holds one. Two kinds in one folder would hide each other.
 _SIGNS = {
     "Megatron": (TRACKER,),
-    "ModelScope": ("mp_rank_*_model_states.pt", "model/mp_rank_*_model_states.pt"),
+    "ModelScope": modelscope_folder.PATTERNS,
     "vLLM": ("model-rank-*.safetensors", "model-pp-*.safetensors"),
 }
 _KINDS = {"torch": "Megatron", "torch_dist": "Megatron", "modelscope": "ModelScope", "vllm": "vLLM"}

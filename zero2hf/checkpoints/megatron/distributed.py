@@ -19,8 +19,9 @@ from zero2hf.containers import dist_metadata
 from zero2hf.containers.dist_metadata import Chunk, Contents, Item
 from zero2hf.containers.distcp_file import read_items
 from zero2hf.containers.files import RESTORE, blaming, damaged, read_json, whole_file
+from zero2hf.containers.pickle_cache import PickleCache
 from zero2hf.containers.records import as_list, as_mapping
-from zero2hf.containers.torch_file import PickleCache, TorchFile, persistent_ids, read_torch_file
+from zero2hf.containers.torch_file import TorchFile, persistent_ids, read_torch_file
 from zero2hf.engine.pool import map_in_order
 from zero2hf.errors import CheckpointError
 from zero2hf.tensors import LazyTensor, join, select

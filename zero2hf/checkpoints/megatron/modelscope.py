@@ -13,8 +13,9 @@ from zero2hf.checkpoints.megatron.folders import Layout
 from zero2hf.checkpoints.megatron.slices import Place, Slices
 from zero2hf.checkpoints.megatron.state import Carried, State
 from zero2hf.containers.files import RESTORE, absolute, blaming, list_folder, read_json
+from zero2hf.containers.pickle_cache import PickleCache
 from zero2hf.containers.records import as_int, as_mapping, as_named
-from zero2hf.containers.torch_file import PickleCache, read_torch_file
+from zero2hf.containers.torch_file import read_torch_file
 from zero2hf.engine.pool import map_in_order
 from zero2hf.errors import CheckpointError
 from zero2hf.text import count, some

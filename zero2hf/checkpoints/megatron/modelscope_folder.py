@@ -15,6 +15,7 @@ from zero2hf.errors import CheckpointError
 SUBFOLDER = "model"
 CONFIGURATION = "configuration.json"
 RANK_FILE = re.compile(r"mp_rank_(\d{2,5})_model_states\.pt")
+PATTERNS = ("mp_rank_*_model_states.pt", f"{SUBFOLDER}/mp_rank_*_model_states.pt")
 WRAPPER = "module"
 
 

@@ -14,8 +14,9 @@ from zero2hf.checkpoints.megatron.folders import RANK_FILE, Layout, rank_folders
 from zero2hf.checkpoints.megatron.names import LANGUAGE
 from zero2hf.checkpoints.megatron.state import refuse_legacy_model
 from zero2hf.containers.files import RESTORE, LimitExceeded, blaming
+from zero2hf.containers.pickle_cache import PickleCache
 from zero2hf.containers.records import as_mapping, as_named, scalar
-from zero2hf.containers.torch_file import PickleCache, TorchFile, read_torch_file
+from zero2hf.containers.torch_file import TorchFile, read_torch_file
 from zero2hf.engine.pool import map_in_order
 from zero2hf.errors import CheckpointError
 from zero2hf.text import some

@@ -50,8 +50,9 @@ class Slices:
             if (form := experts.form_of_key(key)) != "sequential":
                 state.expert_form = form
             for local, tensor in experts.as_sequential(key, stored, state.args, self._experts):
-                name = self.global_name(names.unfolded(local), place)
-                if names.unfolded(local) != local:
+                unfolded = names.unfolded(local)
+                name = self.global_name(unfolded, place)
+                if unfolded != local:
                     state.folded.add(name)
                 index = place.expert_tp_rank if names.EXPERT.fullmatch(name) else place.tp_rank
                 if (used := self._slices.setdefault(name, {}).setdefault(index, tensor)) is not tensor:

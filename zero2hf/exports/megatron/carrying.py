@@ -10,7 +10,7 @@ from zero2hf.checkpoints.megatron.arguments import Args, as_namespace, as_saved,
 from zero2hf.checkpoints.megatron.state import Carried
 from zero2hf.containers.files import blaming
 from zero2hf.containers.layout import FileLayout
-from zero2hf.containers.records import Global, Instance, Persistent, as_mapping, children, is_mapping
+from zero2hf.containers.records import Global, Instance, Persistent, as_mapping, is_mapping, walk
 from zero2hf.containers.torch_file import persistent_ids
 from zero2hf.containers.torch_records import describe_tensor, storage_reference
 from zero2hf.containers.torch_writer import zip_layout
@@ -53,15 +53,8 @@ class ZipBuilder:
 
 
 def _loads_safely(value: Any) -> bool:
-    pending, seen = [value], {id(value)}
-    while pending:
-        part = pending.pop()
-        if isinstance(part, Global) and part.module not in _SAFE_MODULES and part.name not in _SAFE_NAMES:
-            return False
-        unseen = [child for child in children(part) if id(child) not in seen]
-        seen.update(map(id, unseen))
-        pending += unseen
-    return True
+    named = (part for part in walk(value) if isinstance(part, Global))
+    return all(part.module in _SAFE_MODULES or part.name in _SAFE_NAMES for part in named)
 
 
 def _with_fields(saved: Any, fields: dict[str, Any]) -> Any:

@@ -20,9 +20,9 @@ class Vocabulary(NamedTuple):
 def vocabulary_of(
     args: Args, rows: int, given: int | None, configured: int | None, where: Path, notes: Notes
 ) -> Vocabulary:
-    tokens = true_size(args, rows, given, configured, where) if given or configured else recorded_size(args, rows)
-    if tokens and tokens < (least := least_size(args, rows)):
-        notes.warn(f"--vocab-size {tokens} cuts off trained rows: by its arguments there were {least} or more.")
+    tokens = (
+        true_size(args, rows, given, configured, where, notes) if given or configured else recorded_size(args, rows)
+    )
     divisor = args.get("make_vocab_size_divisible_by")
     if not isinstance(divisor, int) or divisor < 1:
         return Vocabulary(rows, tokens, None)

@@ -58,7 +58,7 @@ def require_known_experts(megatron_names: Iterable[str], count: int | None, wher
 def loaded_whole(tensors: Mapping[str, LazyTensor], blueprint: Blueprint, where: Path) -> dict[str, LazyTensor]:
     """What the model would hold after loading `tensors`, which must fill it and all have a place."""
     model = f"{blueprint.name} as {blueprint.origin} describes it"
-    if strays := [name for name in tensors if blueprint.conversions.target(name) is None]:
+    if strays := [name for name in tensors if blueprint.target(name) is None]:
         raise ModelError(f"{where} holds {some(strays)}, for which {model} has no place. {_ADVICE}")
     loaded = blueprint.load(tensors)
     for tie in blueprint.ties:

@@ -40,7 +40,7 @@ def _without_leftovers(
     def is_leftover(name: str) -> bool:
         return checks.is_derived(name) or blueprint.ignores(name) or is_named(name, options.extra)
 
-    leftovers = {name for name in tensors if blueprint.conversions.target(name) is None and is_leftover(name)}
+    leftovers = {name for name in tensors if blueprint.target(name) is None and is_leftover(name)}
     if leftovers:
         notes.warn(f"Left out, as no part of {blueprint.name}: {some(sorted(leftovers))}.")
     return {name: tensor for name, tensor in tensors.items() if name not in leftovers}

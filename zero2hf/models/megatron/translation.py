@@ -76,10 +76,8 @@ class Translator:
         if names.EMBEDDING not in tensors:
             raise ModelError(f"{self._where} lacks {names.EMBEDDING}. Use another step, or --raw for what is there.")
         rows, configured = tensors[names.EMBEDDING].shape[0], document.get("vocab_size")
-        size = true_size(saved, rows, self._options.vocab_size, configured, self._where)
-        if size < (least := least_size(saved, rows)):
-            self._notes.warn(f"--vocab-size {size} cuts off trained rows: by its arguments there were {least} or more.")
-        elif size < rows:
+        size = true_size(saved, rows, self._options.vocab_size, configured, self._where, self._notes)
+        if least_size(saved, rows) <= size < rows:
             self._notes.remark(f"The vocabulary has {size} tokens; {rows - size} rows of padding are left out.")
         return size
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from zero2hf.checkpoints.megatron.arguments import Args
 from zero2hf.errors import ModelError
+from zero2hf.notes import Notes
 from zero2hf.tensors import Constant, LazyTensor, join, narrow
 
 DIVISOR = 128  # Megatron's default for make_vocab_size_divisible_by
@@ -41,7 +42,7 @@ def least_size(args: Args, rows: int) -> int:
     return recorded_size(args, rows) or (0 if padding is None else rows - padding)
 
 
-def true_size(args: Args, rows: int, given: int | None, configured: int | None, where: Path) -> int:
+def true_size(args: Args, rows: int, given: int | None, configured: int | None, where: Path, notes: Notes) -> int:
     size = given or configured or recorded_size(args, rows)
     if size is None:
         raise ModelError(
@@ -53,9 +54,12 @@ def true_size(args: Args, rows: int, given: int | None, configured: int | None, 
             f"The embedding in {where} has {rows} rows, too few for a vocabulary of {size}. "
             "Check --config, or pass --vocab-size with the tokenizer's size."
         )
-    if size < (least := least_size(args, rows)) and not given:
+    least = least_size(args, rows)
+    if size < least and not given:
         raise ModelError(
             f"The config's vocab_size is {size}, but by its arguments {where} was trained with at least {least} "
             "tokens, so rows would be lost. Pass --vocab-size with the tokenizer's size."
         )
+    if size < least:
+        notes.warn(f"--vocab-size {size} cuts off trained rows: by its arguments there were {least} or more.")
     return size
