@@ -26,17 +26,17 @@ import atheris
 
 # The targets for whole checkpoints would spend their time tracing what the other targets cover.
 WHOLE = not {"checkpoint", "values"}.isdisjoint(sys.argv)
-UNTRACED = [f"zero2hf.containers.{name}" for name in ("unpickler", "pickler", "records", "zip_reader", "torch_file")]
+UNTRACED = [f"zero2hf.containers.{name}" for name in ("pickles", "zip_reader", "torch_file")]
 
 with atheris.instrument_imports(include=["zero2hf"], exclude=UNTRACED if WHOLE else []):
     import zero2hf
-    from zero2hf.containers import pickler, unpickler
-    from zero2hf.containers.files import blaming
-    from zero2hf.containers.records import children
+    from zero2hf.containers.pickles import pickler, unpickler
+    from zero2hf.containers.pickles.records import children
+    from zero2hf.containers.pickles.unpickler import loads as parse
     from zero2hf.containers.safetensors_file import read_safetensors
     from zero2hf.containers.torch_file import read_torch_file
     from zero2hf.containers.torch_records import is_tensor
-    from zero2hf.containers.unpickler import loads as parse
+    from zero2hf.filesystems.files import blaming
 
 SECONDS_PER_INPUT = 10
 RSS_MEGABYTES = 2048

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from zero2hf.api.strip import Stripping, strip
     from zero2hf.api.verify import Difference, Verification, verify
     from zero2hf.api.weights import iter_weights, open_checkpoint
-    from zero2hf.hooks.sweeping import Sweep, SweptStep, sweep
+    from zero2hf.hooks.results import Sweep, SweptStep
+    from zero2hf.hooks.sweeping import sweep
 else:
     __getattr__, __dir__ = lazy_exports(
         __name__,

@@ -6,15 +6,15 @@ import os
 from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
 
-from zero2hf.api.opening import read_checkpoint
 from zero2hf.api.weights import LazyWeights
-from zero2hf.checkpoints.checkpoint import Role
-from zero2hf.checkpoints.locate import locate
+from zero2hf.core.checkpoint import Role
 from zero2hf.engine.memory import load_tensors
 from zero2hf.engine.reader import Reader
 from zero2hf.models import raw
 from zero2hf.notes import Notes
 from zero2hf.options import Options
+from zero2hf.pipeline.load import read_checkpoint
+from zero2hf.runs.locate import locate
 from zero2hf.tensors import FLOAT32, LazyTensor, cast
 
 if TYPE_CHECKING:

@@ -8,18 +8,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from zero2hf.api.opening import PathLike, read_checkpoint
 from zero2hf.api.together import alone_or_together
-from zero2hf.checkpoints.hf_folder import EXTRA_FILE
-from zero2hf.checkpoints.locate import locate
-from zero2hf.containers.files import absolute
+from zero2hf.containers.hf_weights import EXTRA_FILE
 from zero2hf.engine.writer import WriteFiles
-from zero2hf.exports.exporting import Exporter
-from zero2hf.exports.folders import destinations, lay_out, require_plain_in_own_folders
-from zero2hf.exports.head_start import likely_files
-from zero2hf.exports.loading_line import loading_line
+from zero2hf.filesystems.files import absolute
+from zero2hf.formats.huggingface.loading_line import loading_line
+from zero2hf.formats.huggingface.target import destinations, lay_out, require_plain_in_own_folders
 from zero2hf.notes import Notes
 from zero2hf.options import Options
+from zero2hf.pipeline.head_start import likely_files
+from zero2hf.pipeline.load import PathLike, read_checkpoint
+from zero2hf.pipeline.publish import Exporter
+from zero2hf.runs.locate import locate
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def _convert(path: PathLike, output: Path | None, started: float, settings: Opti
         step=checkpoint.step,
         model_dir=where.model,
         adapter_dir=where.adapter,
-        model_class=assembly.blueprint.name if assembly.blueprint else None,
+        model_class=assembly.skeleton.name if assembly.skeleton else None,
         adapters=tuple(adapter.name for adapter in assembly.adapters),
         dtype=assembly.dtype.name,
         tensors=sum(len(part.values) for part in assembly.parts),

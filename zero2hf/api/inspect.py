@@ -11,29 +11,29 @@ from pathlib import Path
 from typing import Any, Literal
 
 from zero2hf.api.inspect_megatron import with_megatron
-from zero2hf.api.opening import PathLike, find
-from zero2hf.checkpoints import hf_folder
-from zero2hf.checkpoints.checkpoint import Checkpoint, Role
-from zero2hf.checkpoints.deepspeed.moments import bytes_by_use
-from zero2hf.checkpoints.deepspeed.rank_files import RankFiles
-from zero2hf.checkpoints.deepspeed.reader import DeepSpeedReader
-from zero2hf.checkpoints.deepspeed.save import Save
-from zero2hf.checkpoints.export import Export
-from zero2hf.checkpoints.locate import is_finished, is_run, locate_also, steps_of_run, tags_in
-from zero2hf.checkpoints.megatron.folders import TRACKER
-from zero2hf.checkpoints.megatron.reader import read_megatron
-from zero2hf.checkpoints.trainers import Location
-from zero2hf.containers.files import absolute, read_json
+from zero2hf.containers import hf_weights
+from zero2hf.core.checkpoint import Checkpoint, Role
+from zero2hf.core.manifest import Manifest
 from zero2hf.errors import CheckpointError, ModelError
-from zero2hf.exports.manifest import Manifest
-from zero2hf.exports.replacing import is_hollow
-from zero2hf.models.adapter_configs import find_adapter_configs
+from zero2hf.filesystems.files import absolute, read_json
+from zero2hf.formats.deepspeed.read.moments import bytes_by_use
+from zero2hf.formats.deepspeed.read.rank_files import RankFiles
+from zero2hf.formats.deepspeed.read.rank_set import RankSet
+from zero2hf.formats.deepspeed.read.reader import DeepSpeedReader
+from zero2hf.formats.huggingface.source import Export
+from zero2hf.formats.megatron.folders import TRACKER
+from zero2hf.formats.megatron.read.reader import read_megatron
 from zero2hf.models.hints import Hints, read_hints
-from zero2hf.models.prefix import guess_prefix
-from zero2hf.models.sources import Sources
+from zero2hf.models.matching.prefix import guess_prefix
+from zero2hf.models.model_folders import ModelFolders
+from zero2hf.models.peft.configs import find_adapter_configs
 from zero2hf.models.training_names import TrainingNames, clean_names
 from zero2hf.notes import Notes
 from zero2hf.options import Options
+from zero2hf.pipeline.load import PathLike, find
+from zero2hf.pipeline.replacing import is_hollow
+from zero2hf.runs.locate import is_finished, is_run, locate_also, steps_of_run, tags_in
+from zero2hf.runs.trainers import Location
 from zero2hf.tensors import FLOAT32
 
 
@@ -99,7 +99,7 @@ def _model_class(config: Path | None) -> str | None:
 def _hollow_files(location: Location) -> tuple[Path, ...]:
     folders = location.folders((location.trainer.config[0], location.trainer.adapter[0]))
     entries = (
-        hf_folder.find_entry(f, n) for f in folders for n in (hf_folder.MODEL_ENTRIES, hf_folder.ADAPTER_ENTRIES)
+        hf_weights.find_entry(f, n) for f in folders for n in (hf_weights.MODEL_ENTRIES, hf_weights.ADAPTER_ENTRIES)
     )
     return tuple(entry for entry in entries if entry and is_hollow(entry))
 
@@ -121,7 +121,7 @@ def _with_weights(report: Inspection, checkpoint: Checkpoint, hints: Hints, opti
             if weight.role is Role.TRAINED or not (parts.adapters and left_out):
                 output_bytes += weight.tensor.numel * (dtype if weight.dtype.castable else weight.dtype).itemsize
 
-    sources = Sources(location, options, hints.base, None, Notes(silent=True))
+    sources = ModelFolders(location, options, hints.base, None, Notes(silent=True))
     config, adapter_configs = sources.find_config(), find_adapter_configs(location, None)
     needs = ["--tag", location.tag.name] if location.siblings else []
     needs += [word for folder in options.also for word in ("--also", folder)]
@@ -189,7 +189,7 @@ def _inspect_checkpoint(location: Location, options: Options) -> Inspection:
     try:
         found: list[CheckpointError] = []
         also = [locate_also(path, location) for path in options.also]
-        save = Save(RankFiles.find([location.tag, *also]), options.num_proc, found)
+        save = RankSet(RankFiles.find([location.tag, *also]), options.num_proc, found)
         faults += sorted(found, key=str)
         report = replace(report, sizes=bytes_by_use(save.files.items(), location.tag), stage=save.optimizer_stage)
         if save.has_first_model:

@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from zero2hf.checkpoints.megatron import names
-from zero2hf.checkpoints.megatron.reader import MegatronCheckpoint
-from zero2hf.containers.files import read_json
-from zero2hf.models.megatron.configs import fitting_families
-from zero2hf.models.megatron.family import BUILT_IN
-from zero2hf.models.megatron.meaning import meaning_of
-from zero2hf.models.megatron.to_hf import config_for
-from zero2hf.models.megatron.vocabulary import recorded_size
-from zero2hf.models.sources import Sources
+from zero2hf.filesystems.files import read_json
+from zero2hf.formats.megatron import names
+from zero2hf.formats.megatron.families.configs import fitting_families
+from zero2hf.formats.megatron.families.family import BUILT_IN
+from zero2hf.formats.megatron.families.normalized_args import normalized_args
+from zero2hf.formats.megatron.families.to_hf import config_for
+from zero2hf.formats.megatron.families.vocabulary import recorded_size
+from zero2hf.formats.megatron.read.reader import MegatronCheckpoint
+from zero2hf.models.model_folders import ModelFolders
 from zero2hf.notes import Notes
 from zero2hf.options import Options
 
@@ -24,9 +24,9 @@ if TYPE_CHECKING:
 def with_megatron(report: Inspection, checkpoint: MegatronCheckpoint, options: Options) -> tuple[Inspection, list[str]]:
     """The report, and the options that converting will ask for."""
     state, tensors = checkpoint.state, checkpoint.state.tensors
-    args = meaning_of(state.args, checkpoint.location.tag)
+    args = normalized_args(state.args, checkpoint.location.tag)
     families, needs = fitting_families(args) if "num_layers" in args else [], []
-    if config := config_for(state, Sources(checkpoint.location, options, None, None, Notes(silent=True))):
+    if config := config_for(state, ModelFolders(checkpoint.location, options, None, None, Notes(silent=True))):
         model_type = read_json(config)["model_type"]
         families = [family for family in BUILT_IN.values() if family.model_type == model_type]
     elif "num_layers" not in args or names.EMBEDDING not in tensors:

@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from zero2hf.core.plan import LayoutRequest
 from zero2hf.errors import UsageError
-from zero2hf.exports.resharded import Wish
 from zero2hf.options import Options
 
 if TYPE_CHECKING:
@@ -44,9 +44,9 @@ class LiveResharding:
     ) -> None:
         from zero2hf.api.live_session import Session
 
-        def read_request() -> tuple[Wish, Options]:
-            wish = Wish(tp=tp, pp=pp, ep=ep, num_layers_per_pp_rank=num_layers_per_pp_rank)
-            return wish, Options.parse(options, _OPTIONS)
+        def read_request() -> tuple[LayoutRequest, Options]:
+            request = LayoutRequest(tp=tp, pp=pp, ep=ep, num_layers_per_pp_rank=num_layers_per_pp_rank)
+            return request, Options.parse(options, _OPTIONS)
 
         self._session: Session | None = Session(model, config, read_request, rank, check_replicas)
         self._unfinished: weakref.ref[Generator[Any, None, None]] | None = None

@@ -11,27 +11,27 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from zero2hf.checkpoints.megatron.job import WHERE, Replicas, read_job
-from zero2hf.checkpoints.megatron.reader import main_dtype
-from zero2hf.checkpoints.megatron.running import RunningModel
-from zero2hf.containers.files import read_json
+from zero2hf.core.plan import LayoutRequest
 from zero2hf.engine.distributed.group import Group, joined
 from zero2hf.engine.distributed.live import Delivery, MemoryReader
 from zero2hf.engine.distributed.rounds import shareable
 from zero2hf.errors import ModelError, UsageError
-from zero2hf.exports.resharded import Wish
-from zero2hf.exports.vllm import layout_of
+from zero2hf.filesystems.files import read_json
+from zero2hf.formats.megatron.families.family import family_of_config
+from zero2hf.formats.megatron.families.translation import Translation, Translator
+from zero2hf.formats.megatron.families.vocabulary import DIVISOR
+from zero2hf.formats.megatron.live.checks import ReplicaCheck, checksum, require_finite
+from zero2hf.formats.megatron.live.job import WHERE, Replicas, read_job
+from zero2hf.formats.megatron.live.running import RunningModel
+from zero2hf.formats.megatron.read.reader import main_dtype
+from zero2hf.formats.vllm.sharding import Sharding
+from zero2hf.formats.vllm.target import layout_of
+from zero2hf.libraries.transformers.config import Document
 from zero2hf.models import hub
-from zero2hf.models.config_edits import Document
-from zero2hf.models.megatron.family import family_of_config
-from zero2hf.models.megatron.translation import Translation, Translator
-from zero2hf.models.megatron.vocabulary import DIVISOR
-from zero2hf.models.vllm.sharding import Sharding
 from zero2hf.notes import Notes
 from zero2hf.options import Options
 from zero2hf.tensors import LazyTensor
 from zero2hf.text import some
-from zero2hf.verification.of_memory import ReplicaCheck, checksum, require_finite
 
 Result = TypeVar("Result")
 
@@ -67,7 +67,12 @@ def _everyone(group: Group, model: RunningModel) -> list[Replicas]:
 
 class Session:
     def __init__(
-        self, model: Any, config: Any, request: Callable[[], tuple[Wish, Options]], rank: int | None, check: bool
+        self,
+        model: Any,
+        config: Any,
+        request: Callable[[], tuple[LayoutRequest, Options]],
+        rank: int | None,
+        check: bool,
     ) -> None:
         if not dist.is_initialized():
             raise UsageError("Live resharding runs inside a job. Call torch.distributed.init_process_group first.")
@@ -82,7 +87,13 @@ class Session:
             self.close = stack.pop_all().close
 
     def _plan(
-        self, everyone: list[Replicas], config: Any, wish: Wish, options: Options, rank: int | None, check: bool
+        self,
+        everyone: list[Replicas],
+        config: Any,
+        request: LayoutRequest,
+        options: Options,
+        rank: int | None,
+        check: bool,
     ) -> None:
         process = self._group.rank
         own = next(index for index, replicas in enumerate(everyone) if process in replicas.processes)
@@ -108,13 +119,15 @@ class Session:
         translation = Translator(job.state, WHERE, options, notes).run(family, document, origin, dtype)
         if translation.extras:
             notes.warn(f"Left out, as no part of the model: {some(translation.extras)}.")
-        self._whole, self._shard = translation.values, self._own_shard(translation, wish, rank)
+        self._whole, self._shard = translation.values, self._own_shard(translation, request, rank)
 
-    def _own_shard(self, translation: Translation, wish: Wish, rank: int | None) -> dict[str, LazyTensor] | None:
-        if wish == Wish():
+    def _own_shard(
+        self, translation: Translation, request: LayoutRequest, rank: int | None
+    ) -> dict[str, LazyTensor] | None:
+        if request == LayoutRequest():
             return None
-        (tp, pp, ep), config = layout_of(wish), translation.blueprint.model.config
-        sharding = Sharding(translation.values, config, tp, pp, ep > 1, wish.num_layers_per_pp_rank)
+        (tp, pp, ep), config = layout_of(request), translation.skeleton.model.config
+        sharding = Sharding(translation.values, config, tp, pp, ep > 1, request.num_layers_per_pp_rank)
         if rank is None and self._group.size % (tp * pp):
             raise UsageError(
                 f"The job's {self._group.size} processes do not make whole engines of {tp * pp} ranks. "

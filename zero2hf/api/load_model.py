@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from zero2hf.api.opening import PathLike
 from zero2hf.api.weights import assemble, finite_check
 from zero2hf.engine.memory import load_tensors
 from zero2hf.engine.reader import Reader
 from zero2hf.errors import ModelError, UsageError
-from zero2hf.models.adapters import PROMPT_KEY
+from zero2hf.models.peft.adapters import PROMPT_KEY
 from zero2hf.options import Options
+from zero2hf.pipeline.load import PathLike
 
 
 def load_model(path: PathLike, **options: Any) -> Any:
@@ -25,21 +25,21 @@ def load_model(path: PathLike, **options: Any) -> Any:
             "load_model builds a whole, checked model. For bare tensors use open_checkpoint or iter_weights."
         )
     assembly = assemble(path, settings, need_model=True)
-    blueprint = assembly.blueprint
-    if blueprint is None or assembly.model is None:
+    skeleton = assembly.skeleton
+    if skeleton is None or assembly.model is None:
         raise ModelError(f"transformers has no class for the model in {path}. Pass imports= or trust_remote_code=True.")
     import transformers
 
     reader, finite = Reader(settings.num_proc), finite_check(assembly, settings)
-    model, report = blueprint.model_class.from_pretrained(
+    model, report = skeleton.model_class.from_pretrained(
         None,
-        config=blueprint.make_config(),
+        config=skeleton.make_config(),
         state_dict=load_tensors(assembly.model.values, reader, finite),
-        dtype=blueprint.dtype.as_torch,
+        dtype=skeleton.dtype.as_torch,
         output_loading_info=True,
     )
     if odd := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
-        raise ModelError(f"transformers did not load {odd[0]} into {blueprint.name}. Use convert, and load its output.")
+        raise ModelError(f"transformers did not load {odd[0]} into {skeleton.name}. Use convert, and load its output.")
     if "generation_config.json" in assembly.files and model.can_generate():
         generation = json.loads(assembly.files["generation_config.json"])
         model.generation_config = transformers.GenerationConfig.from_dict(generation)

@@ -10,22 +10,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from zero2hf.api.opening import PathLike, find
-from zero2hf.api.reshard_sources import plan_resharding
 from zero2hf.api.together import alone_or_together
-from zero2hf.checkpoints.export import Export
-from zero2hf.checkpoints.megatron.folders import TRACKER
-from zero2hf.containers.files import absolute
+from zero2hf.core.plan import LayoutRequest, Plan
 from zero2hf.engine.blocks import storages_of
 from zero2hf.engine.progress import progress
-from zero2hf.engine.publishing import require_space, staging_in
 from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import FiniteCheck
 from zero2hf.engine.writer import WriteFiles
-from zero2hf.exports.resharded import Plan, Wish
-from zero2hf.exports.resharded_folder import commit, is_in_place, require_replaceable
+from zero2hf.filesystems.files import absolute
+from zero2hf.filesystems.local import require_space, staging_in
+from zero2hf.formats.huggingface.source import Export
+from zero2hf.formats.megatron.folders import TRACKER
+from zero2hf.formats.megatron.target import plan_resharding
 from zero2hf.notes import Notes
 from zero2hf.options import Options
+from zero2hf.pipeline.load import PathLike, find
+from zero2hf.pipeline.resharded_folder import commit, is_in_place, require_replaceable
 
 _OPTIONS = (
     *("tag", "also", "weights", "config", "base", "family", "vocab_size", "prefix", "extra", "merge_lora", "imports"),
@@ -84,11 +84,11 @@ def _vllm_command(plan: Plan, output: Path) -> str:
 
 
 def _reshard(
-    source: PathLike, output: Path, wish: Wish, started: float, settings: Options, write: WriteFiles
+    source: PathLike, output: Path, request: LayoutRequest, started: float, settings: Options, write: WriteFiles
 ) -> Resharding:
     notes = Notes(settings.quiet)
     found = find(source, settings, notes)
-    plan = plan_resharding(found, wish, settings, notes)
+    plan = plan_resharding(found, request, settings, notes)
     is_done = not settings.force and is_in_place(plan, output, settings.num_proc)
     if not is_done:
         tensors = (placement.tensor for layout in plan.files.values() for placement in layout.placements)
@@ -139,6 +139,6 @@ def reshard(
 
     `options` are the other long options of `zero2hf reshard` with underscores, and `progress=True` for a bar.
     """
-    wish = Wish(format, layer_spec, tp, pp, ep, etp, vpp, num_layers_per_pp_rank, padded_vocab_size)
-    work = partial(_reshard, source, absolute(output_dir), wish, time.monotonic())
+    request = LayoutRequest(format, layer_spec, tp, pp, ep, etp, vpp, num_layers_per_pp_rank, padded_vocab_size)
+    work = partial(_reshard, source, absolute(output_dir), request, time.monotonic())
     return alone_or_together(work, source, Options.parse(options, _OPTIONS))

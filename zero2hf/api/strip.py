@@ -10,28 +10,28 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from zero2hf.api.opening import PathLike, open_reader
-from zero2hf.checkpoints.deepspeed.rank_files import Kind, rank_file_kind
-from zero2hf.checkpoints.deepspeed.save import Save
-from zero2hf.checkpoints.locate import locate
-from zero2hf.checkpoints.resumable import why_needed
-from zero2hf.checkpoints.trainers import Location
-from zero2hf.containers.files import absolute, is_plain_name, list_folder, read_line, whole_file
 from zero2hf.containers.layout import FileLayout
 from zero2hf.containers.torch_file import TorchFile, read_torch_file
-from zero2hf.engine import publishing
 from zero2hf.engine.blocks import storages_of
-from zero2hf.engine.descriptors import require_unchanged
 from zero2hf.engine.progress import Advance, progress
-from zero2hf.engine.readback import holds
+from zero2hf.engine.readback import file_matches
 from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import FiniteCheck
 from zero2hf.engine.writer import sync_folder, write_files, writing
 from zero2hf.errors import CheckpointError, OutputError, UsageError
-from zero2hf.exports.replacing import all_or_none
-from zero2hf.exports.stripped import copy_layouts, stripped_layout, swapped_moments
+from zero2hf.filesystems import local
+from zero2hf.filesystems.descriptors import require_unchanged
+from zero2hf.filesystems.files import absolute, is_plain_name, list_folder, read_line, whole_file
+from zero2hf.formats.deepspeed.read.rank_files import FileKind, rank_file_kind
+from zero2hf.formats.deepspeed.read.rank_set import RankSet
+from zero2hf.formats.deepspeed.strip import copy_layouts, stripped_layout, swapped_moments
 from zero2hf.notes import Notes
 from zero2hf.options import Options
+from zero2hf.pipeline.load import PathLike, open_reader
+from zero2hf.pipeline.replacing import all_or_none
+from zero2hf.pipeline.retention import why_needed
+from zero2hf.runs.locate import locate
+from zero2hf.runs.trainers import Location
 from zero2hf.tensors import Storage
 from zero2hf.text import some
 
@@ -54,7 +54,7 @@ class Stripping:
     warnings: tuple[str, ...]
 
 
-def _open(location: Location, options: Options, notes: Notes) -> Save:
+def _open(location: Location, options: Options, notes: Notes) -> RankSet:
     """The moments hold the step counts, so this is the last chance to compare the ranks by them."""
     reader, _ = open_reader(location, options, notes)
     if not reader.save.has_optimizers:
@@ -77,7 +77,9 @@ def _copy(files: dict[Path, FileLayout], tags: list[Path], output: Path, options
     inputs = {os.path.realpath(file.path) for file in {storage.file for storage in _storages(files.values())}}
 
     def survey() -> tuple[dict[Path, FileLayout], list[Path]]:
-        todo = {name: layout for name, layout in files.items() if not holds(output / name, layout, options.num_proc)}
+        todo = {
+            name: layout for name, layout in files.items() if not file_matches(output / name, layout, options.num_proc)
+        }
         # Another save's `latest` is what training resumes from.
         todo = {name: layout for name, layout in todo.items() if not _points_elsewhere(output / name, tags)}
         ranks = [tag / name for tag in tags if os.path.isdir(output / tag) for name in list_folder(output / tag)]
@@ -94,9 +96,9 @@ def _copy(files: dict[Path, FileLayout], tags: list[Path], output: Path, options
 
     if options.dry_run:
         return any(survey())
-    with publishing.staging_in(output) as staging:
+    with local.staging_in(output) as staging:
         todo, in_the_way = survey()
-        publishing.require_space({output: sum(layout.size for layout in todo.values())})
+        local.require_space({output: sum(layout.size for layout in todo.values())})
         total = sum(layout.streamed for layout in todo.values())
         with (
             Reader(options.num_proc) as reader,
@@ -107,7 +109,7 @@ def _copy(files: dict[Path, FileLayout], tags: list[Path], output: Path, options
             # All of them first, so that ranks of two saves never lie together. The masters go last:
             # without them, the rest would pass for a checkpoint that has only 16-bit weights.
             in_the_way.reverse()
-            for name in sorted(in_the_way, key=lambda name: rank_file_kind(name.name) is Kind.OPTIMIZER):
+            for name in sorted(in_the_way, key=lambda name: rank_file_kind(name.name) is FileKind.OPTIMIZER):
                 renames.set_aside(output / name, staging)
             for name in todo:
                 renames.overwrite(staging / name, output / name)
@@ -119,12 +121,12 @@ def _copy(files: dict[Path, FileLayout], tags: list[Path], output: Path, options
 def _replace(file: TorchFile, layout: FileLayout, options: Options, advance: Advance) -> None:
     """One file at a time, so that little free space is needed and a crash leaves only whole files."""
     original = Path(os.path.realpath(file.path))
-    with publishing.staging_in(original.parent) as staging:
+    with local.staging_in(original.parent) as staging:
         copy = staging / original.name
-        publishing.require_space({staging: layout.size})
+        local.require_space({staging: layout.size})
         with Reader(options.num_proc) as reader:
             write_files({copy: layout}, reader, FiniteCheck(), advance)
-        if not holds(copy, layout, options.num_proc):
+        if not file_matches(copy, layout, options.num_proc):
             raise OutputError(f"The stripped copy of {original} did not read back as written. Check that disk.")
         read_torch_file(copy)
         with writing(original):
@@ -133,11 +135,11 @@ def _replace(file: TorchFile, layout: FileLayout, options: Options, advance: Adv
                 os.chown(copy, status.st_uid if os.geteuid() == 0 else -1, status.st_gid)
             shutil.copystat(original, copy)
         require_unchanged(file.file)
-        publishing.move_into_place(copy, original)
+        local.move_into_place(copy, original)
         sync_folder(original.parent)
 
 
-def _require_sound(layouts: dict[TorchFile, FileLayout], saves: list[Save], options: Options) -> None:
+def _require_sound(layouts: dict[TorchFile, FileLayout], saves: list[RankSet], options: Options) -> None:
     """Before any rank loses its moments: restoring a damaged file could still make the step resumable."""
     whole = (file for save in saves for file in save.files.values() if file not in layouts)
     kept = [*_storages(layouts.values()), *(storage for file in whole for storage in file.storages.values())]
@@ -150,7 +152,7 @@ def _require_sound(layouts: dict[TorchFile, FileLayout], saves: list[Save], opti
         reader.check(checked)
 
 
-def _in_place(location: Location, layouts: dict[TorchFile, FileLayout], saves: list[Save], options: Options) -> bool:
+def _in_place(location: Location, layouts: dict[TorchFile, FileLayout], saves: list[RankSet], options: Options) -> bool:
     swapped = [path for save in saves for path in swapped_moments(save)]
     if (layouts or swapped) and not options.force and (reason := why_needed(location)):
         raise OutputError(
@@ -159,7 +161,7 @@ def _in_place(location: Location, layouts: dict[TorchFile, FileLayout], saves: l
         )
     if not options.dry_run:
         for folder in {Path(os.path.realpath(file.path)).parent for save in saves for file in save.files.values()}:
-            publishing.clear_leftovers(folder)
+            local.clear_leftovers(folder)
         if layouts or swapped:
             _require_sound(layouts, saves, options)
         total = sum(layout.streamed for layout in layouts.values())
@@ -167,7 +169,7 @@ def _in_place(location: Location, layouts: dict[TorchFile, FileLayout], saves: l
             for file, layout in layouts.items():
                 _replace(file, layout, options, advance)
         for path in swapped:
-            publishing.remove(path)
+            local.remove(path)
     return bool(layouts or swapped)
 
 
@@ -192,13 +194,13 @@ def strip(
     models = [location, *(Location(location.tag.with_name(name), location.trainer) for name in names)]
     saves = {model: _open(model, settings, notes) for model in models}
     files = [(slot, file) for save in saves.values() for slot, file in save.files.items()]
-    optimizers = (file for slot, file in files if slot.kind is Kind.OPTIMIZER)
+    optimizers = (file for slot, file in files if slot.kind is FileKind.OPTIMIZER)
     layouts = {file: layout for file in optimizers if (layout := stripped_layout(file))}
     swapped = sum(whole_file(path).nbytes for save in saves.values() for path in swapped_moments(save))
 
     output = None if output_dir is None else absolute(output_dir)
     if output is None:
-        with publishing.keeping_its_age(location.step_folder):
+        with local.keeping_its_age(location.step_folder):
             had_work = _in_place(location, layouts, list(saves.values()), settings)
     else:
         root = location.step_folder if location.trainer.levels_up else location.tag.parent

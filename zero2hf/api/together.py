@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from zero2hf.api.opening import PathLike
-from zero2hf.checkpoints.deepspeed.rank_files import Kind, RankFiles, Slot
-from zero2hf.checkpoints.locate import locate, locate_also
 from zero2hf.engine.writer import WriteFiles, write_files
+from zero2hf.formats.deepspeed.read.rank_files import FileKind, RankFiles, Slot
 from zero2hf.notes import Notes
 from zero2hf.options import Options
+from zero2hf.pipeline.load import PathLike
+from zero2hf.runs.locate import locate, locate_also
 
 Result = TypeVar("Result")
 
@@ -25,7 +25,7 @@ def _survey(path: PathLike, options: Options) -> tuple[list[Path], int]:
         return [], 0
     folders = [location.tag, *(locate_also(folder, location) for folder in options.also)]
     slots = RankFiles.find(folders).paths
-    has_first = any(Slot(kind) in slots for kind in (Kind.OPTIMIZER, Kind.RANK_MODEL))
+    has_first = any(Slot(kind) in slots for kind in (FileKind.OPTIMIZER, FileKind.RANK_MODEL))
     configs = (folder / "config.json" for folder in location.folders(location.trainer.config))
     return folders, has_first + 2 * any(map(os.path.exists, configs))
 

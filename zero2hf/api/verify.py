@@ -8,27 +8,28 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from zero2hf.api.opening import PathLike, find, open_reader, read_checkpoint
-from zero2hf.checkpoints.checkpoint import Checkpoint
-from zero2hf.checkpoints.export import Export, read_export
-from zero2hf.checkpoints.locate import tags_in
-from zero2hf.checkpoints.megatron.folders import RELEASE
-from zero2hf.checkpoints.trainers import MEGATRON, Location
-from zero2hf.containers.files import absolute
+from zero2hf.core import manifest
+from zero2hf.core.checkpoint import Checkpoint
 from zero2hf.engine.compare import compare
 from zero2hf.engine.progress import progress
 from zero2hf.engine.reader import Reader
-from zero2hf.exports import manifest
+from zero2hf.filesystems.files import absolute
+from zero2hf.formats.deepspeed.source import verify_checkpoint
+from zero2hf.formats.huggingface.checks import check_structure, verify_export
+from zero2hf.formats.huggingface.side_files import warn_if_inside
+from zero2hf.formats.huggingface.source import Export, read_export
+from zero2hf.formats.megatron import source
+from zero2hf.formats.megatron.folders import RELEASE
 from zero2hf.models.hints import Hints
 from zero2hf.notes import Notes
 from zero2hf.options import Options
+from zero2hf.pipeline import compare as pairing
+from zero2hf.pipeline.findings import Findings
+from zero2hf.pipeline.load import PathLike, find, open_reader, read_checkpoint
+from zero2hf.runs.locate import tags_in
+from zero2hf.runs.trainers import MEGATRON, Location
 from zero2hf.tensors import FLOAT32, LazyTensor, cast
 from zero2hf.text import some
-from zero2hf.verification import of_megatron, pairing
-from zero2hf.verification.findings import Findings
-from zero2hf.verification.of_checkpoint import verify_checkpoint
-from zero2hf.verification.of_export import check_structure, verify_export
-from zero2hf.verification.of_side_files import warn_if_inside
 
 _OPTIONS = (
     *("tag", "also", "weights", "config", "base", "prefix", "adapter", "adapter_config", "adapter_dir"),
@@ -71,14 +72,14 @@ def _pair_megatron(
     left: Location, right: Location | Export, options: Options, notes: Notes
 ) -> tuple[pairing.Side, pairing.Side]:
     if isinstance(right, Export):
-        return of_megatron.pair_megatron_and_model(left, pairing.side_of_export(right), right.config, options)
+        return source.pair_megatron_and_model(left, pairing.side_of_export(right), right.config, options)
     if right.trainer.megatron:
-        return of_megatron.pair_megatron_checkpoints(left, right, options, notes)
+        return source.pair_megatron_checkpoints(left, right, options, notes)
     checkpoint, assembler = read_checkpoint(right, replace(options, family=None, vocab_size=None, dtype=FLOAT32), notes)
     assembly = assembler.assemble(checkpoint, need_model=True)
     theirs = pairing.Side(dict(assembly.model.values if assembly.model else {}), {}, {})
-    config = assembly.blueprint.origin if assembly.blueprint else None
-    return of_megatron.pair_megatron_and_model(left, theirs, config, replace(options, also=(), weights=None))
+    config = assembly.skeleton.origin if assembly.skeleton else None
+    return source.pair_megatron_and_model(left, theirs, config, replace(options, also=(), weights=None))
 
 
 def _pair(left: Location | Export, right: Location | Export, findings: Findings) -> tuple[pairing.Side, pairing.Side]:
@@ -159,7 +160,7 @@ def verify(path: PathLike, other: PathLike | None = None, **options: Any) -> Ver
         ):
             findings.notes.remark(f"Only {first.tag.name} is checked, not {some(rest)} beside it. --tag chooses.")
         if isinstance(first, Location) and first.trainer.megatron:
-            of_megatron.verify_megatron(first, findings)
+            source.verify_megatron(first, findings)
         elif isinstance(first, Location):
             verify_checkpoint(first, findings)
         else:

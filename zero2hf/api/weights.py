@@ -6,16 +6,16 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from zero2hf.api.opening import PathLike, read_checkpoint
-from zero2hf.checkpoints.locate import locate
+from zero2hf.core.model import Model
 from zero2hf.engine.memory import load_tensors
 from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import FiniteCheck
 from zero2hf.errors import ModelError
 from zero2hf.models import raw
-from zero2hf.models.assembly import Assembly
 from zero2hf.notes import Notes
 from zero2hf.options import Options
+from zero2hf.pipeline.load import PathLike, read_checkpoint
+from zero2hf.runs.locate import locate
 from zero2hf.tensors import LazyTensor
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def open_checkpoint(path: PathLike, **options: Any) -> Mapping[str, torch.Tensor
     return LazyWeights(tensors, settings.num_proc)
 
 
-def assemble(path: PathLike, settings: Options, need_model: bool = False) -> Assembly:
+def assemble(path: PathLike, settings: Options, need_model: bool = False) -> Model:
     notes = Notes(settings.quiet)
     checkpoint, assembler = read_checkpoint(locate(path, settings.tag, notes), settings, notes)
     assembly = assembler.assemble(checkpoint, need_model)
@@ -66,7 +66,7 @@ def assemble(path: PathLike, settings: Options, need_model: bool = False) -> Ass
     return assembly
 
 
-def finite_check(assembly: Assembly, settings: Options) -> FiniteCheck | None:
+def finite_check(assembly: Model, settings: Options) -> FiniteCheck | None:
     return None if settings.allow_nonfinite else FiniteCheck(assembly.buffers)
 
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from zero2hf.cli import sweep
 from zero2hf.cli.arguments import flag, option
-from zero2hf.containers.files import absolute
-from zero2hf.hooks.orders import Orders, check_last
+from zero2hf.filesystems.files import absolute
 from zero2hf.hooks.slurm import job_script, submit
+from zero2hf.hooks.sweep_options import SweepOptions, check_last
 from zero2hf.text import flag_of
 
 SUMMARY = "queue a SLURM job that sweeps a run when training has ended, however it ends"
@@ -61,7 +61,7 @@ def run(options: dict[str, Any]) -> Submission:
 
     # Now, and not when training is over.
     check_last(last := options.pop("last"))
-    Orders.parse(options.pop("output"), last != 1, options.pop("then"), options.pop("strip"), options)
+    SweepOptions.parse(options.pop("output"), last != 1, options.pop("then"), options.pop("strip"), options)
 
     after = os.environ.get("SLURM_JOB_ID") if after is None else after
     command = [sys.executable, "-m", "zero2hf", "sweep", str(absolute(run_dir)), *words]

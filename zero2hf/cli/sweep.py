@@ -10,8 +10,8 @@ from typing import Any, cast
 import zero2hf
 from zero2hf.cli import convert
 from zero2hf.cli.arguments import flag, option
-from zero2hf.hooks.orders import FOR_ONE_CHECKPOINT
 from zero2hf.hooks.results import in_words
+from zero2hf.hooks.sweep_options import FOR_ONE_CHECKPOINT
 from zero2hf.text import count
 
 SUMMARY = "convert every finished checkpoint of a run"

@@ -7,17 +7,17 @@ from dataclasses import replace
 from itertools import accumulate, islice
 from pathlib import Path
 
-from zero2hf.containers.dist_metadata import Item
-from zero2hf.containers.files import opened
+from zero2hf.containers.dcp import Item
 from zero2hf.containers.layout import FileLayout, Piece
-from zero2hf.containers.pickle_cache import PickleCache
+from zero2hf.containers.pickles.cache import PickleCache
+from zero2hf.containers.read_ahead import ReadAhead
 from zero2hf.containers.torch_file import TorchFile, read_zip
-from zero2hf.containers.windows import Windows
 from zero2hf.containers.zip_reader import Zip
+from zero2hf.filesystems.files import opened
 from zero2hf.tensors import SourceFile
 
 
-def _read_item(file: SourceFile, windows: Windows, key: str, item: Item, cache: PickleCache) -> TorchFile:
+def _read_item(file: SourceFile, windows: ReadAhead, key: str, item: Item, cache: PickleCache) -> TorchFile:
     try:
         archive = Zip(windows, item.nbytes, item.offset)
     except ValueError as error:
@@ -32,7 +32,7 @@ def _read_item(file: SourceFile, windows: Windows, key: str, item: Item, cache: 
 
 def read_items(path: Path, items: Iterable[tuple[str, Item]], cache: PickleCache) -> dict[Item, TorchFile]:
     with opened(path) as (file, stream):
-        windows = Windows(stream, file.size)
+        windows = ReadAhead(stream, file.size)
         return {item: _read_item(file, windows, key, item, cache) for key, item in items}
 
 

@@ -10,11 +10,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from zero2hf import limits
-from zero2hf.containers.files import LimitExceeded, opened, read_at
 from zero2hf.containers.layout import FileLayout, Placement
-from zero2hf.containers.records import as_int
+from zero2hf.containers.pickles.records import as_int
 from zero2hf.containers.torch_records import as_shape
 from zero2hf.errors import CheckpointError
+from zero2hf.filesystems.files import LimitExceeded, opened, read_at
 from zero2hf.tensors import LazyTensor, Storage, Stored, dtypes
 
 _SURROGATE = re.compile("[\ud800-\udfff]")  # a pickle may hold one, but UTF-8 cannot

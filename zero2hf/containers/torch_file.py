@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from zero2hf import limits
-from zero2hf.containers import unpickler
-from zero2hf.containers.files import LimitExceeded, blaming, changed, opened
-from zero2hf.containers.pickle_cache import Member, PickleCache
-from zero2hf.containers.records import Persistent, as_list, as_mapping, walk
+from zero2hf.containers.pickles import unpickler
+from zero2hf.containers.pickles.cache import Member, PickleCache
+from zero2hf.containers.pickles.records import Persistent, as_list, as_mapping, walk
+from zero2hf.containers.read_ahead import ReadAhead
 from zero2hf.containers.torch_records import TensorRecord, as_tensor, storage_reference
-from zero2hf.containers.windows import Windows
 from zero2hf.containers.zip_reader import LOCAL_MAGIC, Listing, Outlines, Place, Zip
+from zero2hf.filesystems.files import LimitExceeded, blaming, changed, opened
 from zero2hf.tensors import LazyTensor, SourceFile, Storage, Stored, strided
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -83,7 +83,7 @@ class _Unlisted(Mapping[str, Storage]):
 def read_torch_file(path: Path, cache: PickleCache | None = None, lazily: bool = False) -> TorchFile:
     """`lazily` leaves a long zip directory unread until it is needed."""
     with opened(path) as (file, stream):
-        windows = Windows(stream, file.size)
+        windows = ReadAhead(stream, file.size)
         start = windows.read(0, min(file.size, len(LOCAL_MAGIC)))
         if start == LOCAL_MAGIC:
             return read_zip(file, windows, Zip(windows, file.size), cache or PickleCache(), lazily)
@@ -101,7 +101,7 @@ def persistent_ids(root: Any) -> Iterator[Persistent]:
     return (value for value in walk(root) if isinstance(value, Persistent) and not _is_class_source(value))
 
 
-def _little_endian(windows: Windows, listing: Listing) -> Listing:
+def _little_endian(windows: ReadAhead, listing: Listing) -> Listing:
     if (place := listing.places.get("byteorder")) and Member(windows, "byteorder", *place).read() != b"little":
         raise ValueError("big-endian files are not supported")
     return listing
@@ -111,7 +111,7 @@ def _read_places(file: SourceFile, outlines: Outlines | None = None) -> dict[str
     with opened(file.path) as (now, stream):
         if (now.size, now.modified_ns, now.inode) != (file.size, file.modified_ns, file.inode):
             raise changed(file.path)
-        windows = Windows(stream, file.size)
+        windows = ReadAhead(stream, file.size)
         return _little_endian(windows, Zip(windows, file.size).list_all(outlines)).places
 
 
@@ -126,7 +126,7 @@ def _sort_members(
     return storages, records
 
 
-def read_zip(file: SourceFile, windows: Windows, archive: Zip, cache: PickleCache, lazily: bool = False) -> TorchFile:
+def read_zip(file: SourceFile, windows: ReadAhead, archive: Zip, cache: PickleCache, lazily: bool = False) -> TorchFile:
     lazily = lazily and archive.count > MANY_MEMBERS
     folder, places = _little_endian(windows, archive.list_first(_LEADING_MEMBERS) if lazily else archive.list_all())
     if lazily and not places.get("data.pkl", (0, 0, None))[2]:
@@ -137,7 +137,7 @@ def read_zip(file: SourceFile, windows: Windows, archive: Zip, cache: PickleCach
     return TorchFile(file, root, *_sort_members(file, folder, places), folder)
 
 
-def _read_legacy(file: SourceFile, stream: BinaryIO, windows: Windows) -> TorchFile:
+def _read_legacy(file: SourceFile, stream: BinaryIO, windows: ReadAhead) -> TorchFile:
     if unpickler.load(stream) != LEGACY_MAGIC or unpickler.load(stream) != LEGACY_VERSION:
         raise ValueError("it was not written by torch.save")
     if as_mapping(unpickler.load(stream)).get("little_endian") is False:

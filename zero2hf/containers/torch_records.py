@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from zero2hf import limits
-from zero2hf.containers.files import LimitExceeded
-from zero2hf.containers.records import Global, Instance, Persistent, as_int, as_list, as_mapping
+from zero2hf.containers.pickles.records import Global, Instance, Persistent, as_int, as_list, as_mapping
+from zero2hf.filesystems.files import LimitExceeded
 from zero2hf.tensors import UINT8, DType, Shape, contiguous_strides
 from zero2hf.tensors.dtypes import BY_NAME, BY_STORAGE_CLASS
 

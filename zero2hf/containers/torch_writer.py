@@ -8,9 +8,9 @@ from typing import Any
 
 from zlib_ng import zlib_ng
 
-from zero2hf.containers import pickler
 from zero2hf.containers import zip_reader as zips
 from zero2hf.containers.layout import FileLayout, Piece, Placement
+from zero2hf.containers.pickles import pickler
 from zero2hf.containers.torch_file import LEGACY_MAGIC, LEGACY_VERSION
 from zero2hf.containers.torch_records import describe_tensor
 from zero2hf.tensors import LazyTensor

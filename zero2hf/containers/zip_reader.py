@@ -12,8 +12,8 @@ from operator import add
 from typing import NamedTuple
 
 from zero2hf import limits
-from zero2hf.containers.files import LimitExceeded
-from zero2hf.containers.windows import Windows
+from zero2hf.containers.read_ahead import ReadAhead
+from zero2hf.filesystems.files import LimitExceeded
 
 LOCAL = struct.Struct("<4s5H3I2H")
 CENTRAL = struct.Struct("<4s6H3I5H2I")
@@ -58,7 +58,7 @@ def _widen(values: list[int], extra: bytes) -> list[int]:
 class Zip:
     """The zip that takes up `size` bytes from `start` in a file."""
 
-    def __init__(self, windows: Windows, size: int, start: int = 0) -> None:
+    def __init__(self, windows: ReadAhead, size: int, start: int = 0) -> None:
         self._windows, self._size, self._start = windows, size, start
         self.count, self._directory_bytes, self._directory_offset = self._find_directory()
         if self.count > limits.ENTRIES:
@@ -158,7 +158,7 @@ class Outline:
             "<" + "".join(f"{_HEADER.format[1:]}{n - LOCAL.size}s" for n in self._header_bytes)
         )
 
-    def fit(self, directory: bytes, windows: Windows, end: int) -> Listing | None:
+    def fit(self, directory: bytes, windows: ReadAhead, end: int) -> Listing | None:
         """`None` for a zip that differs or is unsound, which `Zip` then explains. Its data stops at `end`."""
         fields = self._directory.unpack_from(directory)
         magics, methods, crcs, packed, sizes, *lengths, places, names = (fields[at::10] for at in range(10))

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from zero2hf.containers.files import opened, read_at, whole_file
 from zero2hf.containers.layout import FileLayout
 from zero2hf.engine.blocks import Block, for_each_block
 from zero2hf.engine.checksums import RunningCrc
 from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import block_bytes
 from zero2hf.engine.write_back import release
+from zero2hf.filesystems.files import opened, read_at, whole_file
 from zero2hf.tensors import Read
 
 
@@ -19,7 +19,7 @@ class _Differs(Exception):
     pass
 
 
-def holds(path: Path, layout: FileLayout, threads: int) -> bool:
+def file_matches(path: Path, layout: FileLayout, threads: int) -> bool:
     if not os.path.isfile(path) or (content := whole_file(path)).nbytes != layout.size:
         return False
     crcs = [RunningCrc() for _ in layout.placements]

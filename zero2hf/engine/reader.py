@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from zero2hf.containers.bundle import read_storage
-from zero2hf.containers.files import damaged
 from zero2hf.engine.checksums import Run, RunningCrc
-from zero2hf.engine.descriptors import Descriptors, require_unchanged
 from zero2hf.engine.pool import Task, default_threads, map_in_order, run_all, stacks_are_limited
 from zero2hf.engine.progress import Advance
 from zero2hf.errors import CheckpointError
+from zero2hf.filesystems.descriptors import Descriptors, require_unchanged
+from zero2hf.filesystems.files import damaged
 from zero2hf.tensors import BLOCK_ELEMENTS, LazyTensor, Read, SourceFile, Storage
 
 if TYPE_CHECKING:

@@ -14,14 +14,14 @@ from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
 
-from zero2hf.api.opening import PathLike
-from zero2hf.checkpoints.locate import locate
-from zero2hf.containers.files import absolute
 from zero2hf.errors import Error
+from zero2hf.filesystems.files import absolute
 from zero2hf.hooks.environment import without_rank
-from zero2hf.hooks.orders import Orders
 from zero2hf.hooks.results import Sweep, SweptStep, in_words, summed_up
+from zero2hf.hooks.sweep_options import SweepOptions
 from zero2hf.notes import Notes
+from zero2hf.pipeline.load import PathLike
+from zero2hf.runs.locate import locate
 
 _LOWEST_PRIORITY = 19
 # With the trainer's sys.path, so that it finds the same zero2hf and the model's own modules.
@@ -70,7 +70,7 @@ class Background:
     def __init__(
         self, output: PathLike | None, only_last: bool, then: str | Sequence[str] | None, options: dict[str, Any]
     ) -> None:
-        orders = Orders.parse(output, not only_last, then, False, options)
+        orders = SweepOptions.parse(output, not only_last, then, False, options)
         self.settings, self._only_last = json.dumps([vars(orders), only_last], default=str), only_last
         self._worker: _Worker | None = None
         self._at_exit: Finalize[Sweep] | None = None

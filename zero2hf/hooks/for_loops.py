@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from zero2hf.api.opening import PathLike
 from zero2hf.errors import UsageError
 from zero2hf.hooks.background import Background, refused
 from zero2hf.hooks.results import Sweep, SweptStep, summed_up
+from zero2hf.pipeline.load import PathLike
 
 _backgrounds: dict[str, Background] = {}  # by their settings
 _refusals: list[SweptStep] = []

@@ -12,16 +12,16 @@ from pathlib import Path
 from zero2hf.api.convert import Conversion, convert
 from zero2hf.api.strip import strip
 from zero2hf.api.verify import verify
-from zero2hf.checkpoints.resumable import why_needed
-from zero2hf.containers.files import read_json
-from zero2hf.engine.publishing import keeping_its_age
+from zero2hf.core import manifest
 from zero2hf.errors import BusyError, CheckpointError, Error, OutputError
-from zero2hf.exports import manifest
+from zero2hf.filesystems.files import read_json
+from zero2hf.filesystems.local import keeping_its_age
 from zero2hf.hooks.ledger import Ledger
-from zero2hf.hooks.live_steps import Glance, Step
-from zero2hf.hooks.orders import Orders, fill
 from zero2hf.hooks.placing import convert_into_step
 from zero2hf.hooks.results import SweptStep
+from zero2hf.hooks.steps import Step, StepSnapshot
+from zero2hf.hooks.sweep_options import SweepOptions, fill
+from zero2hf.pipeline.retention import why_needed
 from zero2hf.text import printable, some
 
 _GENERAL = ("num_proc", "quiet", "progress")
@@ -41,7 +41,7 @@ def _enters_by_rename(step: Step, output: Path, ledger: Ledger) -> bool:
     return is_new_inside and os.stat(folder).st_dev == os.stat(ledger.folder).st_dev
 
 
-def _convert(step: Step, seen: Glance, orders: Orders, ledger: Ledger) -> Conversion:
+def _convert(step: Step, seen: StepSnapshot, orders: SweepOptions, ledger: Ledger) -> Conversion:
     """`convert` alone judges whether an export is done, since it goes by the checkpoint's content."""
     location, output = step.location, step.output(orders.output)
     options = orders.options | {"force": False}  # with it, `convert` would redo a good export too
@@ -56,18 +56,18 @@ def _convert(step: Step, seen: Glance, orders: Orders, ledger: Ledger) -> Conver
     return convert(location.tag, target, **orders.options)
 
 
-def may_strip(step: Step, orders: Orders) -> bool:
+def may_strip(step: Step, orders: SweepOptions) -> bool:
     return orders.strip and why_needed(step.location) is None
 
 
-def _strip(step: Step, orders: Orders, dry_run: bool) -> bool:
+def _strip(step: Step, orders: SweepOptions, dry_run: bool) -> bool:
     tag = step.location.tag  # named, or the step's other models would be stripped unverified
     with keeping_its_age(step.location.step_folder):
         result = strip(tag, in_place=True, tag=tag.name, dry_run=dry_run, **orders.only(*_GENERAL))
     return result.status != "already stripped"
 
 
-def _require_same(step: Step, export: Path, adapter: Path | None, orders: Orders) -> None:
+def _require_same(step: Step, export: Path, adapter: Path | None, orders: SweepOptions) -> None:
     options = orders.only(*_GENERAL, *_FOR_VERIFY)
     found = verify(step.location.tag, export, adapter_dir=adapter, **options)
     if not found.ok or found.other == found.path:
@@ -78,7 +78,7 @@ def _require_same(step: Step, export: Path, adapter: Path | None, orders: Orders
         )
 
 
-def _run_command(step: Step, exports: list[Path], orders: Orders, ledger: Ledger) -> None:
+def _run_command(step: Step, exports: list[Path], orders: SweepOptions, ledger: Ledger) -> None:
     """Once for each content of the export, as far as a record made after the fact can ensure that."""
     export = exports[0]
     fields = step.fields | {"output": export, "checkpoint": step.location.step_folder}
@@ -99,9 +99,9 @@ def _run_command(step: Step, exports: list[Path], orders: Orders, ledger: Ledger
     ledger.record(deed, state)
 
 
-def _explained(error: Exception, result: SweptStep, step: Step, seen: Glance) -> SweptStep:
+def _explained(error: Exception, result: SweptStep, step: Step, seen: StepSnapshot) -> SweptStep:
     """A step that its trainer took away or is writing has not failed."""
-    now = Glance.at(step)
+    now = StepSnapshot.at(step)
     is_moot = not (isinstance(error, _CommandFailed) and (now.saved or os.path.exists(result.output_dir or "")))
     if is_moot and seen.has_shrunk_to(now):
         return replace(result, status="deleted")
@@ -112,9 +112,9 @@ def _explained(error: Exception, result: SweptStep, step: Step, seen: Glance) ->
     return replace(result, status="failed", error=str(error) if isinstance(error, Error) else printable(unexpected))
 
 
-def handle(step: Step, orders: Orders) -> SweptStep | BusyError:
+def handle(step: Step, orders: SweepOptions) -> SweptStep | BusyError:
     """Every failure is in the result, so that the caller can carry on. `BusyError` means to come back later."""
-    ledger, seen = Ledger.of(step.run, orders.output), Glance.at(step)
+    ledger, seen = Ledger.of(step.run, orders.output), StepSnapshot.at(step)
     result = SweptStep("deleted", step.location.tag, step.number)
     if not seen.saved:
         return result

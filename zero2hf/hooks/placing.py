@@ -15,14 +15,14 @@ from typing import Any
 from zlib_ng import zlib_ng
 
 from zero2hf.api.convert import Conversion, convert
-from zero2hf.containers.files import read_json
-from zero2hf.engine.publishing import keeping_its_age
+from zero2hf.core import manifest
 from zero2hf.engine.writer import sync_folder, write_small_files, writing
 from zero2hf.errors import CheckpointError
-from zero2hf.exports import manifest
-from zero2hf.hooks.live_steps import Glance, Step
-from zero2hf.models.adapter_configs import CONFIG_NAME
-from zero2hf.models.config_edits import to_bytes
+from zero2hf.filesystems.files import read_json
+from zero2hf.filesystems.local import keeping_its_age
+from zero2hf.hooks.steps import Step, StepSnapshot
+from zero2hf.libraries.transformers.config import to_bytes
+from zero2hf.models.peft.configs import CONFIG_NAME
 
 
 def _readdress(made: Path, final: Path, tag: Path) -> None:
@@ -46,7 +46,9 @@ def _moved(folder: Path | None, made: Path, final: Path) -> Path | None:
     return final / folder.relative_to(made) if folder and folder.is_relative_to(made) else folder
 
 
-def convert_into_step(step: Step, seen: Glance, final: Path, workplace: Path, options: dict[str, Any]) -> Conversion:
+def convert_into_step(
+    step: Step, seen: StepSnapshot, final: Path, workplace: Path, options: dict[str, Any]
+) -> Conversion:
     """`final` lies in the step's folder and does not exist. Only the result's two folders are brought up to date."""
     folder = step.location.step_folder
     shutil.rmtree(workplace, ignore_errors=True)  # from a sweep that was killed

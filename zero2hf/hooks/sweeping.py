@@ -12,15 +12,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from zero2hf.api.opening import PathLike
-from zero2hf.checkpoints.locate import is_finished
-from zero2hf.containers.files import absolute
 from zero2hf.errors import BusyError, CheckpointError, UsageError
-from zero2hf.hooks.live_steps import Glance, Step, list_steps
+from zero2hf.filesystems.files import absolute
 from zero2hf.hooks.one_step import handle, may_strip
-from zero2hf.hooks.orders import Orders, check_last
 from zero2hf.hooks.results import Sweep, SweptStep, in_words, summed_up
+from zero2hf.hooks.steps import Step, StepSnapshot, list_steps
+from zero2hf.hooks.sweep_options import SweepOptions, check_last
 from zero2hf.notes import Notes
+from zero2hf.pipeline.load import PathLike
+from zero2hf.runs.locate import is_finished
 
 __all__ = ["Sweep", "SweptStep", "sweep"]
 
@@ -47,7 +47,7 @@ def _newest(steps: list[Step], last: int | None) -> list[Step]:
 class _Sweeper:
     """Remembers what it has dealt with, so that watching a quiet run only lists folders."""
 
-    def __init__(self, run: Path, orders: Orders, last: int | None, retry_seconds: float) -> None:
+    def __init__(self, run: Path, orders: SweepOptions, last: int | None, retry_seconds: float) -> None:
         self.run, self.orders, self.last, self.retry_seconds = run, orders, last, retry_seconds
         self.results: dict[Step, SweptStep] = {}
         self.order: list[Step] = []
@@ -58,7 +58,7 @@ class _Sweeper:
         strips = None
         with suppress(CheckpointError):
             strips = may_strip(step, self.orders)
-        return Glance.at(step).saved, strips
+        return StepSnapshot.at(step).saved, strips
 
     def _keep(self, step: Step, result: SweptStep) -> None:
         before = self.results.get(step)
@@ -139,7 +139,7 @@ def sweep(
     check_last(last)
     if not 0 < interval < math.inf:
         raise UsageError(f"--interval cannot be {interval}. Give a number of seconds above 0.")
-    orders = Orders.parse(output, last != 1, then, strip, options)
+    orders = SweepOptions.parse(output, last != 1, then, strip, options)
     sweeper = _Sweeper(absolute(run_dir), orders, last, interval * _INTERVALS_BEFORE_RETRY)
     if watch:
         _watch(sweeper, interval)

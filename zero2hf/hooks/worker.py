@@ -17,14 +17,14 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from zero2hf.checkpoints.trainers import TRAINERS, Location
 from zero2hf.errors import BusyError
-from zero2hf.hooks.live_steps import Step
 from zero2hf.hooks.one_step import handle
-from zero2hf.hooks.orders import Orders
 from zero2hf.hooks.results import SweptStep, in_words
+from zero2hf.hooks.steps import Step
+from zero2hf.hooks.sweep_options import SweepOptions
 from zero2hf.hooks.sweeping import CLAIM_POLL_SECONDS
 from zero2hf.notes import Notes, log
+from zero2hf.runs.trainers import TRAINERS, Location
 
 _END = (1, "")  # sorts after every request
 
@@ -44,7 +44,7 @@ def _listen(requests: queue.PriorityQueue[tuple[int, str]], only_last: bool) -> 
     requests.put(_END)
 
 
-def _serve(request: str, orders: Orders) -> list[SweptStep]:
+def _serve(request: str, orders: SweepOptions) -> list[SweptStep]:
     trainer_name, tags = json.loads(request)
     trainer = next(trainer for trainer in TRAINERS if trainer.name == trainer_name)  # the step may be gone by now
     results, notes = [], Notes(silent=bool(orders.options.get("quiet")))
@@ -59,7 +59,7 @@ def _serve(request: str, orders: Orders) -> list[SweptStep]:
 
 def main(settings: str) -> None:
     fields, only_last = json.loads(settings)
-    orders = Orders(**fields | {"then": tuple(fields["then"])})
+    orders = SweepOptions(**fields | {"then": tuple(fields["then"])})
     logging.basicConfig(format="zero2hf: %(message)s")
     log.setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that partial files are cleared away

@@ -8,10 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from zero2hf.checkpoints.trainers import Location
-from zero2hf.containers.files import read_json
-from zero2hf.containers.records import as_mapping, is_mapping
+from zero2hf.containers.pickles.records import as_mapping, is_mapping
 from zero2hf.errors import CheckpointError
+from zero2hf.filesystems.files import read_json
+from zero2hf.runs.trainers import Location
 
 _CONFIG_TEXT_MOST = 200_000
 

@@ -7,9 +7,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from zero2hf.checkpoints.hf_folder import MODEL_ENTRIES, find_entry
-from zero2hf.containers.files import absolute
+from zero2hf.containers.hf_weights import MODEL_ENTRIES, find_entry
 from zero2hf.errors import ModelError
+from zero2hf.filesystems.files import absolute
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _WEIGHTS = (

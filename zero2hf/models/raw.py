@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from zero2hf.checkpoints.checkpoint import Checkpoint, Role, Weight, Weights
+from zero2hf.core.checkpoint import Checkpoint, Role, Weight, Weights
+from zero2hf.core.model import Model, Tensors
 from zero2hf.errors import CheckpointError
-from zero2hf.models.assembly import Assembly, Tensors
-from zero2hf.models.training_names import Sorted, clean_names, packed_names
+from zero2hf.models.training_names import SplitWeights, clean_names, packed_names
 from zero2hf.notes import Notes
 from zero2hf.options import Options
 from zero2hf.tensors import DType, LazyTensor, cast
@@ -39,7 +39,7 @@ def warn_of_absent(checkpoint: Checkpoint, notes: Notes) -> None:
         )
 
 
-def with_filled(weights: Weights, parts: Sorted, base: Mapping[str, LazyTensor]) -> Weights:
+def with_filled(weights: Weights, parts: SplitWeights, base: Mapping[str, LazyTensor]) -> Weights:
     """The training state dict with the base's tensors under the names that they had in it."""
     present, filled = clean_names(weights), dict(weights)
     for name, tensor in base.items():
@@ -49,9 +49,7 @@ def with_filled(weights: Weights, parts: Sorted, base: Mapping[str, LazyTensor])
     return filled
 
 
-def state_dict(
-    checkpoint: Checkpoint, weights: Weights, dtype: DType | None, options: Options, notes: Notes
-) -> Assembly:
+def state_dict(checkpoint: Checkpoint, weights: Weights, dtype: DType | None, options: Options, notes: Notes) -> Model:
     weights = {name: weight for name, weight in weights.items() if name.startswith(options.prefix or "")}
     if options.exclude_frozen_parameters:
         weights = only_trained(weights)
@@ -60,4 +58,4 @@ def state_dict(
     tensors = as_trained(weights, dtype)
     if not tensors.values:
         raise CheckpointError(f"{checkpoint.location.tag} holds no tensor that these options select. Check them.")
-    return Assembly(dtype or checkpoint.precision, tensors)
+    return Model(dtype or checkpoint.precision, tensors)

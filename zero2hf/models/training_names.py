@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from zero2hf.checkpoints.checkpoint import Role, Weight, Weights
-from zero2hf.checkpoints.wrappers import without_wrappers
+from zero2hf.core.checkpoint import Role, Weight, Weights
+from zero2hf.core.wrappers import without_wrappers
 from zero2hf.errors import CheckpointError
-from zero2hf.models import peft_names
-from zero2hf.models.peft_names import AdapterName
+from zero2hf.models.peft import names as peft_names
+from zero2hf.models.peft.names import AdapterName
 from zero2hf.tensors import LazyTensor
 
 # What bitsandbytes, GPTQ and AWQ keep beside, or in place of, a packed weight.
@@ -40,7 +40,7 @@ def clean_names(weights: Weights) -> Weights:
 
 
 @dataclass
-class Sorted:
+class SplitWeights:
     """Names are relative to the model, except in `outside`."""
 
     prefix: str
@@ -109,8 +109,8 @@ class TrainingNames:
         owners = {parsed.owner for parsed in self.parsed.values() if parsed.attribute == _PROMPT_ENCODER}
         return owners.pop() + "base_model." if len(owners) == 1 else None
 
-    def sort(self, prefix: str, in_model: Callable[[str], bool]) -> Sorted:
-        result = Sorted(prefix)
+    def sort(self, prefix: str, in_model: Callable[[str], bool]) -> SplitWeights:
+        result = SplitWeights(prefix)
         for name, weight in self.weights.items():
             inner, parsed = name.removeprefix(prefix), self.parsed.get(name)
             if parsed and name.startswith(prefix) and not in_model(inner):

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from zero2hf.containers.mounts import local_part
+from zero2hf.filesystems.peer import local_part
 from zero2hf.tensors import SourceFile
 
 

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from zero2hf.containers import mounts
 from zero2hf.containers.layout import FileLayout
 from zero2hf.engine.distributed.group import Group, PeerLost, joined, timeout_seconds
 from zero2hf.engine.distributed.rounds import Job, Share, shareable, write_share
@@ -20,6 +19,7 @@ from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import FiniteCheck
 from zero2hf.engine.writer import FileWriter
 from zero2hf.errors import Error
+from zero2hf.filesystems import peer
 
 Result = TypeVar("Result")
 _Stamps = dict[str, tuple[int, int]]  # size and time of modification, by a file's name
@@ -158,7 +158,7 @@ def _peers(team: Team, leader: int, views: Sequence[tuple[str, dict[Path, _Stamp
         seen.update(item for stamps in folders.values() for item in stamps.items())
         if any(new.values()):
             peers[f"{host}#{rank}:"] = _Peer(team, rank, new)
-            team.remote_folders += [mounts.remote_path(f"{host}#{rank}:", folder) for folder in new if new[folder]]
+            team.remote_folders += [peer.remote_path(f"{host}#{rank}:", folder) for folder in new if new[folder]]
     return peers
 
 
@@ -180,7 +180,7 @@ def run_together(lead: Callable[[Team], Result], survey: Callable[[], tuple[list
             return result
         team = Team(group, folders, threads)
         try:
-            with team.keeping_alive(), mounts.mounted(_peers(team, leader, [report[1:] for report in reports])):
+            with team.keeping_alive(), peer.mounted(_peers(team, leader, [report[1:] for report in reports])):
                 result = lead(team)
         except Exception as error:
             team.dismiss(shareable(error))

@@ -1,1 +1,0 @@
-"""Finding checkpoints and reading them as named lazy tensors. Nothing here knows of outputs."""

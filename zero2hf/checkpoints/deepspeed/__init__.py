@@ -1,1 +1,0 @@
-"""DeepSpeed's checkpoints. docs/formats.md describes what is read here."""

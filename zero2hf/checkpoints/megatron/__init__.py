@@ -1,1 +1,0 @@
-"""Megatron-core checkpoints, read as the state dict of one rank that holds the whole model."""

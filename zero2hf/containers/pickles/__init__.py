@@ -1,0 +1,1 @@
+"""Python's pickle format, read and written without running any of it."""

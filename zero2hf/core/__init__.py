@@ -1,0 +1,1 @@
+"""The records and protocols that formats, libraries and commands have in common."""

@@ -1,0 +1,99 @@
+"""What every reader produces."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import NamedTuple, cast
+
+from zero2hf.containers.bundle import Bundle
+from zero2hf.containers.torch_file import TorchFile
+from zero2hf.engine.blocks import reads_of
+from zero2hf.runs.trainers import Location
+from zero2hf.tensors import DType, LazyTensor, Shape, SourceFile, Storage
+
+
+class Role(Enum):
+    TRAINED = "trained"
+    FROZEN = "frozen"
+    BUFFER = "buffer"
+
+
+@dataclass(frozen=True)
+class Weight:
+    tensor: LazyTensor | None  # None: the checkpoint names it, but left its values out
+    role: Role
+    dtype: DType  # in the running model; `tensor` is wider when it is a master
+    tied_to: str | None = None  # the first name of the same tensor
+
+
+Weights = dict[str, Weight]
+ShapeOf = Callable[[str], Shape | None]  # the model's shape for a training name, if there is a model
+
+
+class Probe(NamedTuple):
+    """One rank's part of a master, and the same elements of the 16-bit copy."""
+
+    name: str
+    file: SourceFile
+    master: LazyTensor
+    copy: LazyTensor
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    location: Location
+    weights: Weights  # by training name
+    precision: DType
+    format: str
+    release: str | None
+    stage: int
+    ranks: int
+    step: int | None
+    files: Sequence[TorchFile] = field(repr=False)
+    probes: Sequence[Probe] = field(default=(), repr=False)
+    frozen_excluded: bool = False  # known to be saved without frozen parameters, should there be any
+    may_lack_frozen: bool = False  # that, or its stage or release does not show whether it was
+    masters_lost: bool = False  # it had masters, but no file that holds them is left
+    expert_blocks: Sequence[str] = ()  # the modules that AutoEP replaced
+
+    @property
+    def tensors(self) -> dict[str, LazyTensor]:
+        return {name: weight.tensor for name, weight in self.weights.items() if weight.tensor is not None}
+
+
+def _witnesses(tensors: Iterable[LazyTensor]) -> Iterator[tuple[int, object]]:
+    """The size and CRC of each storage at its first use. A bundle speaks as its members would."""
+    groups: dict[int, object] = {}
+    plain: set[Storage] = set()
+    bundled: dict[Bundle, bytearray] = {}
+    for storages, offset, nbytes in reads_of(tensors):
+        if isinstance(first := storages[0], Bundle):
+            for member in first.members(offset, nbytes):
+                size = first.edges[member + 1] - first.edges[member]
+                for bundle in cast(tuple[Bundle, ...], storages):
+                    seen = bundled.get(bundle) or bundled.setdefault(bundle, bytearray(len(bundle.crcs)))
+                    if not seen[member]:
+                        seen[member] = True
+                        yield size, bundle.crcs[member]
+        elif id(storages) not in groups:
+            groups[id(storages)] = storages
+            for storage in storages:
+                if storage not in plain:
+                    plain.add(storage)
+                    file = storage.file
+                    yield storage.nbytes, (file.size, file.modified_ns) if storage.crc is None else storage.crc
+
+
+def fingerprint(tensors: Iterable[LazyTensor]) -> str:
+    """Changes when the content of `tensors` does, and reads none of it.
+
+    It goes by the stored CRCs, so copying or stripping a checkpoint keeps it. Where a file has none,
+    only its size and time of modification can speak for it.
+    """
+    digest = hashlib.sha256()
+    for nbytes, witness in _witnesses(tensors):
+        digest.update(f"{nbytes} {witness};".encode())
+    return digest.hexdigest()

@@ -1,1 +1,0 @@
-"""Which files an output consists of, and what happens to those already there."""

@@ -1,1 +1,0 @@
-"""Lays a model out as a checkpoint that Megatron loads."""

@@ -1,0 +1,1 @@
+"""The one boundary to the file system: nothing else lists, opens, writes or renames a file."""

@@ -1,0 +1,104 @@
+"""A bounded pool of open files, so that thousands of ranks fit under `ulimit -n`."""
+
+from __future__ import annotations
+
+import os
+import resource
+import threading
+import time
+from collections import Counter
+
+from zero2hf.filesystems import peer
+from zero2hf.filesystems.files import changed, damaged, opened, read_at, unreadable
+from zero2hf.tensors import SourceFile
+
+_PROMPT_SECONDS = 3e-4  # a read from the page cache or a local SSD answers sooner
+_PROMPT_BYTES_PER_SECOND = 4e8  # about what one thread can check and cast
+_SLOW_READS = 8  # this many late ones, with few prompt ones between, make storage slow
+
+
+def require_unchanged(file: SourceFile, descriptor: int | None = None) -> None:
+    try:
+        if remote := peer.peer_of(file.path):
+            now = remote.status(peer.local_part(file.path))
+        else:
+            status = os.stat(file.path if descriptor is None else descriptor)
+            now = status.st_size, status.st_mtime_ns, status.st_ino
+    except OSError as error:
+        raise unreadable(file.path, error) from error
+    if now != (file.size, file.modified_ns, file.inode):
+        raise changed(file.path)
+
+
+class Descriptors:
+    def __init__(self) -> None:
+        soft_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self.capacity = 2048 if soft_limit == resource.RLIM_INFINITY else min(2048, soft_limit // 4)
+        self._open: dict[SourceFile, int] = {}
+        self._users: Counter[SourceFile] = Counter()
+        self._lock = threading.Lock()
+        self._late_reads = 0
+        self.seen: set[SourceFile] = set()
+
+    def are_slow(self) -> bool:
+        """Whether more reads in flight would help, going by the last few."""
+        return self._late_reads >= _SLOW_READS
+
+    def _time(self, seconds: float, nbytes: int) -> None:
+        is_late = seconds > _PROMPT_SECONDS + nbytes / _PROMPT_BYTES_PER_SECOND
+        self._late_reads = min(self._late_reads + 1, 2 * _SLOW_READS) if is_late else max(self._late_reads - 2, 0)
+
+    def read_into(self, file: SourceFile, offset: int, buffer: memoryview) -> None:
+        """`pread`, not `mmap`: a truncated file or a network fault is then an error and not SIGBUS."""
+        if peer.peer_of(file.path):
+            with opened(file.path) as (_, stream):
+                buffer[:] = read_at(stream, offset, len(buffer))
+            self.seen.add(file)
+            return
+        try:
+            descriptor = self._acquire(file)
+            try:
+                done, started = 0, time.perf_counter()
+                while done < len(buffer):
+                    if not (count := os.preadv(descriptor, [buffer[done:]], offset + done)):
+                        require_unchanged(file)
+                        raise damaged(file.path, "it ends early")
+                    done += count
+                self._time(time.perf_counter() - started, done)
+            finally:
+                with self._lock:
+                    self._users[file] -= 1
+        except OSError as error:
+            raise unreadable(file.path, error) from error
+
+    def _acquire(self, file: SourceFile) -> int:
+        with self._lock:
+            if file in self._open:
+                self._users[file] += 1
+                return self._open[file]
+        descriptor = os.open(file.path, os.O_RDONLY)  # outside the lock: it may wait for a server
+        surplus = [descriptor]
+        try:
+            require_unchanged(file, descriptor)
+            with self._lock:
+                if file not in self._open:
+                    surplus = self._evict()
+                    self._open[file] = descriptor
+                    self.seen.add(file)
+                self._users[file] += 1
+                return self._open[file]
+        finally:
+            for unused in surplus:
+                os.close(unused)
+
+    def _evict(self) -> list[int]:
+        """Give up the newest idle file. Ranks are visited in a cycle, where dropping the oldest always misses."""
+        if len(self._open) < self.capacity:
+            return []
+        idle = next((file for file in reversed(self._open) if not self._users[file]), None)
+        return [] if idle is None else [self._open.pop(idle)]
+
+    def close(self) -> None:
+        with self._lock:
+            while self._open:
+                os.close(self._open.popitem()[1])

@@ -1,0 +1,142 @@
+"""Gets files into an output folder so that it never holds something that loads and is wrong."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from zero2hf.engine.writer import STAGING_NAME, sync_folder, writing
+from zero2hf.errors import BusyError, OutputError
+from zero2hf.filesystems.files import blaming
+from zero2hf.notes import log
+from zero2hf.text import size
+
+LOCK_NAME = ".zero2hf.lock"
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
+
+
+def require_folder(path: Path) -> None:
+    """It need not exist yet."""
+    if not os.path.isdir(existing := nearest_existing(path)):
+        raise OutputError(f"{existing} is not a folder. Choose another output folder.")
+
+
+def require_space(needs: Mapping[Path, int]) -> None:
+    """`needs` gives the bytes to be written under each folder, which need not exist yet."""
+    totals: dict[int, int] = {}
+    for folder, nbytes in needs.items():
+        with writing(folder):
+            existing = nearest_existing(folder)
+            device, usage = os.stat(existing).st_dev, shutil.disk_usage(existing)
+        totals[device] = totals.get(device, 0) + nbytes
+        if usage.total and totals[device] > usage.free:  # some network file systems report no size
+            raise OutputError(
+                f"{folder} needs {size(totals[device])}, but only {size(usage.free)} is free. "
+                "Free some space, or choose another output folder."
+            )
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold back Ctrl-C and SIGTERM for a few renames."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    received: list[int] = []
+    numbers = [number for number in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(number) is not None]
+    handlers = {number: signal.signal(number, lambda caught, _: received.append(caught)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for caught in received[:1]:
+            signal.raise_signal(caught)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    import filelock
+
+    lock = filelock.FileLock(folder / LOCK_NAME, timeout=0)
+    with writing(folder):
+        try:
+            lock.acquire()
+        except filelock.Timeout as error:
+            raise BusyError(f"Another zero2hf is writing to {folder}. Try again when it has finished.") from error
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.unlink(folder / LOCK_NAME)  # while it is held; filelock notices a lock file that has gone
+        lock.release()
+
+
+@contextmanager
+def staging_in(folder: Path) -> Iterator[Path]:
+    """Lock `folder` and give a hidden folder inside it. Whatever is not moved out of that disappears."""
+    missing = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
+    staging = folder / STAGING_NAME
+    try:
+        with writing(folder):
+            os.makedirs(folder, exist_ok=True)
+        with _locked(folder):
+            try:
+                with writing(folder):
+                    if os.path.lexists(staging):  # from a run that was killed
+                        shutil.rmtree(staging)
+                    os.mkdir(staging)
+                yield staging
+            finally:
+                with uninterrupted():
+                    shutil.rmtree(staging, ignore_errors=True)
+    except BaseException:
+        for path in missing:
+            with suppress(OSError):
+                os.rmdir(path)
+        raise
+    for path in missing:
+        sync_folder(path.parent)
+
+
+@contextmanager
+def keeping_its_age(folder: Path) -> Iterator[None]:
+    """Trainers delete the steps whose folders were modified first, so a touched old step would oust a newer one."""
+    with blaming(folder):
+        before = os.stat(folder)
+    try:
+        yield
+    finally:
+        try:
+            if os.stat(folder).st_mtime_ns != before.st_mtime_ns:
+                os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
+        except PermissionError:
+            log.warning("%s is not yours, so its trainer may now take it for the newest step.", folder)
+        except FileNotFoundError:
+            pass
+
+
+def clear_leftovers(folder: Path) -> None:
+    """Remove what a killed run left, unless that run is in fact alive or the folder is not ours to change."""
+    if os.path.lexists(folder / STAGING_NAME) or os.path.lexists(folder / LOCK_NAME):
+        with suppress(BusyError, OutputError), staging_in(folder):
+            pass
+
+
+def move_into_place(staged: Path, final: Path) -> None:
+    with writing(final):
+        os.makedirs(final.parent, exist_ok=True)
+        os.replace(staged, final)
+
+
+def remove(path: Path) -> None:
+    with writing(path), suppress(FileNotFoundError):
+        os.unlink(path)

@@ -1,0 +1,1 @@
+"""DeepSpeed's checkpoints. docs/formats.md describes them."""

@@ -1,0 +1,1 @@
+"""From DeepSpeed's rank files to whole tensors under their training names."""

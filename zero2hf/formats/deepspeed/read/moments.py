@@ -1,0 +1,89 @@
+"""The optimizer's moments: two thirds of a checkpoint, and needed only to resume training."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from zero2hf.containers.pickles.records import Instance, as_mapping, is_mapping
+from zero2hf.containers.torch_file import STORAGE_FOLDER, TorchFile, persistent_ids
+from zero2hf.containers.torch_records import storage_reference
+from zero2hf.filesystems.files import blaming, list_folder
+from zero2hf.formats.deepspeed.read.rank_files import FileKind, Slot
+from zero2hf.formats.deepspeed.read.states import MOMENTS_KEYS, SWAP_FOLDER, ModelState
+
+MASTERS, MOMENTS, COPIES = "masters", "moments", "copies"
+
+
+def _with_entries(mapping: Any, entries: dict[Any, Any]) -> Any:
+    return replace(mapping, entries=entries) if isinstance(mapping, Instance) else entries
+
+
+def without_moments(file: TorchFile) -> Any | None:
+    """An optimizer file's pickle with the moments' container emptied, or `None` if it is empty already.
+
+    The key and the container's type stay: DeepSpeed looks them up even when told not to load them.
+    """
+    with blaming(file.path):
+        root = as_mapping(file.root)
+        state = as_mapping(root["optimizer_state_dict"])
+        filled = [
+            key for key in MOMENTS_KEYS if (as_mapping(state[key]) if is_mapping(state.get(key)) else state.get(key))
+        ]
+        emptied: dict[str, Any] = {
+            key: [] if isinstance(state[key], list) else _with_entries(state[key], {}) for key in filled
+        }
+        inner = _with_entries(root["optimizer_state_dict"], state | emptied)
+        return _with_entries(file.root, root | {"optimizer_state_dict": inner}) if filled else None
+
+
+def storage_keys(file: TorchFile, root: Any) -> dict[str, Any]:
+    """The storages that `root` refers to, each with its length as the pickle gives it."""
+    with blaming(file.path):
+        lengths = {storage_reference(each)[0]: each.identifier[4] for each in persistent_ids(root)}
+        if absent := lengths.keys() - file.storages.keys():
+            raise ValueError(f"it lacks the storage {min(absent)}")
+    return {key: lengths[key] for key in file.storages if key in lengths}
+
+
+def files_below(tag: Path) -> list[Path]:
+    """Those in a tag's subfolders: a universal checkpoint's tensors, or what was offloaded to NVMe."""
+    folders = [
+        tag / top / name for top in ("zero", SWAP_FOLDER) if os.path.isdir(tag / top) for name in list_folder(tag / top)
+    ]
+    return [folder / name for folder in folders if os.path.isdir(folder) for name in list_folder(folder)]
+
+
+def is_moment_file(path: Path) -> bool:
+    return path.name.startswith("exp_avg")
+
+
+def bytes_by_use(files: Iterable[tuple[Slot, TorchFile]], tag: Path) -> dict[str, int]:
+    sizes = Counter(dict.fromkeys((MASTERS, MOMENTS, COPIES), 0))
+    copies: dict[Hashable, int] = {}
+
+    def total(file: TorchFile, root: Any) -> int:
+        return sum(file.storages[key].nbytes for key in storage_keys(file, root))
+
+    for slot, file in files:
+        root = as_mapping(file.root) if is_mapping(file.root) else {}
+        state = root.get("optimizer_state_dict" if slot.kind is FileKind.OPTIMIZER else "optimizer")
+        if file.is_unlisted and state is None:  # one rank speaks for all that describe the same tensors
+            if (kinship := ModelState.kinship(file)) not in copies:
+                copies[kinship] = sum(p[1] for name, p in file.places().items() if name.startswith(STORAGE_FOLDER))
+            sizes[COPIES] += copies[kinship]
+            continue
+        entries = as_mapping(state) if is_mapping(state) else {}
+        in_optimizer = total(file, state)
+        moments = total(file, [entries.get(key) for key in (*MOMENTS_KEYS, "state")])
+        sizes[MOMENTS] += moments
+        sizes[MASTERS] += in_optimizer - moments
+        sizes[COPIES] += sum(storage.nbytes for storage in file.storages.values()) - in_optimizer
+    for path in files_below(tag):
+        with blaming(path):
+            sizes[MOMENTS if is_moment_file(path) else MASTERS] += os.path.getsize(path)
+    return dict(sizes)

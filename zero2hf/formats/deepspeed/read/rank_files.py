@@ -1,0 +1,114 @@
+"""The names of DeepSpeed's files, and which of them a tag holds."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+from typing import NamedTuple
+
+from zero2hf import limits
+from zero2hf.errors import CheckpointError
+from zero2hf.filesystems.files import list_folder
+from zero2hf.text import ranges, some
+
+UNIVERSAL_FOLDER = "zero"
+
+
+class FileKind(Enum):
+    """`rank` is data-parallel, `part` counts tensor and pipeline ranks, `layer` and `expert` what they say."""
+
+    MODEL = r"mp_rank_(?P<part>\d+)_model_states"
+    RANK_MODEL = r"zero_pp_rank_(?P<rank>\d+)_mp_rank_(?P<part>\d+)_model_states"
+    OPTIMIZER = r"(?:bf16_)?zero_pp_rank_(?P<rank>\d+)_mp_rank_(?P<part>\d+)_?optim_states"
+    EXPERT = r"(?:layer_(?P<layer>\d+)_)?expert_(?P<expert>\d+)_mp_rank_(?P<part>\d+)_model_states"
+    EXPERT_OPTIMIZER = r"expp_rank_(?P<rank>\d+)_mp_rank_(?P<part>\d+)_optim_states"
+    LAYER = r"layer_(?P<layer>\d+)(?:-model_(?P<part>\d+))?-model_states"
+
+
+class Slot(NamedTuple):
+    """A file's place in a checkpoint."""
+
+    kind: FileKind
+    part: int = 0
+    rank: int = 0
+    layer: int = 0
+    expert: int = 0
+
+
+def slot_of(stem: str) -> Slot | None:
+    for kind in FileKind:
+        if len(stem) < 256 and (match := re.fullmatch(kind.value, stem, re.ASCII)):
+            return Slot(kind, **{key: int(text) for key, text in match.groupdict().items() if text})
+    return None
+
+
+def rank_file_kind(name: str) -> FileKind | None:
+    slot = slot_of(name.removesuffix(".pt")) if name.endswith(".pt") else None
+    return slot.kind if slot else None
+
+
+def is_tag_folder(folder: Path) -> bool:
+    return os.path.isdir(folder) and any(map(rank_file_kind, list_folder(folder)))
+
+
+@dataclass(frozen=True)
+class RankFiles:
+    folders: Sequence[Path]
+    paths: dict[Slot, list[Path]]  # several where folders overlap
+
+    @staticmethod
+    def find(folders: Iterable[Path]) -> RankFiles:
+        distinct = list({os.path.realpath(folder): folder for folder in folders}.values())
+        paths: dict[Slot, list[Path]] = {}
+        for folder in distinct:
+            for name in list_folder(folder):
+                if name.endswith(".pt") and (slot := slot_of(name.removesuffix(".pt"))):
+                    if any(path.parent == folder for path in paths.get(slot, ())):
+                        raise CheckpointError(
+                            f"{folder / name} and {paths[slot][-1].name} are the same rank of two different "
+                            "saves. Move the files of the older save away."
+                        )
+                    paths.setdefault(slot, []).append(folder / name)
+        return RankFiles(distinct, dict(sorted(paths.items(), key=lambda item: (item[0].kind.name, item[0][1:]))))
+
+    def slots(self, kind: FileKind, part: int | None = None) -> list[Slot]:
+        return [slot for slot in self.paths if slot.kind is kind and part in (None, slot.part)]
+
+    def require(self, kind: FileKind, part: int, count: int) -> list[Slot]:
+        """The files of ranks 0 to `count - 1`, and no others."""
+        if not 0 < count <= limits.RANKS:
+            raise CheckpointError(
+                f"{self.folders[0]} claims {count:,} ranks, outside the limit of 1 to {limits.RANKS:,}. "
+                "Check that it is an undamaged DeepSpeed checkpoint."
+            )
+        present = self.slots(kind, part)
+        if surplus := [self.paths[slot][0] for slot in present if slot.rank >= count]:
+            raise CheckpointError(
+                f"{some(surplus)} cannot belong to this save, which has {count} ranks. It may be left from "
+                "an earlier save under the same tag: move it away."
+            )
+        if absent := sorted(set(range(count)) - {slot.rank for slot in present}):
+            plural = "s" if len(absent) > 1 else ""
+            raise self.missing(
+                f"rank{plural} {ranges(absent)} of {count}: {some(self._name(kind, part, rank) for rank in absent)}"
+            )
+        return present
+
+    def missing(self, what: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self.folders[0]} lacks {what}. Restore what is missing; if it lies on other nodes' disks, "
+            "add their folders with --also."
+        )
+
+    def _name(self, kind: FileKind, part: int, rank: int) -> str:
+        if kind is FileKind.MODEL:
+            return f"mp_rank_{part:02}_model_states.pt"
+        stem = f"zero_pp_rank_{rank}_mp_rank_{part:02}"
+        if kind is FileKind.RANK_MODEL:
+            return f"{stem}_model_states.pt"
+        in_bf16 = any(self.paths[slot][0].name.startswith("bf16_") for slot in self.slots(kind))
+        return f"{'bf16_' if in_bf16 else ''}{stem}_optim_states.pt"

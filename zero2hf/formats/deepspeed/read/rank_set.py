@@ -1,0 +1,186 @@
+"""All the files of one tag, read and checked to be one save."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from zero2hf.containers.pickles.cache import AlikePickles, PickleCache
+from zero2hf.containers.pickles.records import as_mapping, scalar
+from zero2hf.containers.read_ahead import READS_IN_FLIGHT
+from zero2hf.containers.torch_file import STORAGE_FOLDER, TorchFile, read_torch_file
+from zero2hf.engine.pool import map_in_order
+from zero2hf.errors import CheckpointError
+from zero2hf.filesystems.files import blaming
+from zero2hf.formats.deepspeed.read.rank_files import FileKind, RankFiles, Slot, slot_of
+from zero2hf.formats.deepspeed.read.states import ModelState, OptimizerState
+from zero2hf.text import some
+
+_MIXED = "They are not from the same save: restore the right file, or use another step."
+_SHARED_FACTS: dict[str, Callable[[OptimizerState], Hashable]] = {
+    "the ZeRO stage": lambda state: state.stage or 0,
+    "the number of ranks": lambda state: max(state.partition_counts),
+    "the optimizer's step": lambda state: state.updates,
+    "the DeepSpeed release": lambda state: state.release,
+}
+
+
+def require_agreement(what: str, values: Iterable[tuple[Path, Hashable]], show: bool = True) -> None:
+    """Name the files that differ from the majority. `None` abstains."""
+    known = [(path, value) for path, value in values if value is not None and value == value]  # NaN too
+    if len(tally := Counter(value for _, value in known)) > 1:
+        usual = tally.most_common(1)[0][0]
+        witness = next(path for path, value in known if value == usual)
+        odd = [(path, value) for path, value in known if value != usual]
+        detail = f" ({odd[0][1]} against {usual})" if show else ""
+        raise CheckpointError(
+            f"{some(path for path, _ in odd)} and {witness.name} disagree on {what}{detail}. {_MIXED}"
+        )
+
+
+def _require_own_name(slot: Slot, file: TorchFile) -> None:
+    if slot_of(file.saved_as or "") not in (None, slot):
+        raise CheckpointError(
+            f"{file.path} was saved as {file.saved_as}.pt, so files were swapped or renamed. "
+            "Give each its own name back."
+        )
+
+
+def _step(file: TorchFile) -> Hashable:
+    with blaming(file.path):
+        return scalar(as_mapping(file.root).get("global_steps"))
+
+
+def _content(file: TorchFile) -> Hashable:
+    return tuple(place[1:] for name, place in file.places().items() if name.startswith(STORAGE_FOLDER))
+
+
+class RankSet:
+    """Given a list of `faults`, it adds to that and carries on with the files that are sound."""
+
+    def __init__(self, listing: RankFiles, threads: int, faults: list[CheckpointError] | None = None) -> None:
+        self.listing, self._faults, self._cache = listing, faults, PickleCache()
+        # Stage 3's model files differ in their GPU and in the client's state, which comes last.
+        self._rank_cache = AlikePickles(first_own="global_steps")
+        self.threads = max(threads, READS_IN_FLIGHT)
+        self._optimizers: dict[Slot, OptimizerState] = {}
+        self._models: dict[int, ModelState] = {}
+        copies = dict(zip(listing.paths, map_in_order(self._read_slot, listing.paths, self.threads), strict=True))
+        self.files = {slot: files[0] for slot, files in copies.items() if files}
+        self._optimizers = {slot: self._optimizers[slot] for slot in self.files if slot in self._optimizers}
+        states = list(self._optimizers.values())
+        for what, fact in _SHARED_FACTS.items():
+            with self._checking():
+                require_agreement(what, ((state.file.path, fact(state)) for state in states))
+        self.model_kind = FileKind.RANK_MODEL if listing.slots(FileKind.RANK_MODEL) else FileKind.MODEL
+        with self._checking():
+            self._require_one_stage(states)
+        with self._checking():
+            models = (file for slot in listing.slots(self.model_kind) for file in copies[slot])
+            require_agreement("the step", ((file.path, _step(file)) for file in models))
+        for part in sorted({slot.part for slot in listing.paths if slot.kind is not FileKind.LAYER}):
+            with self._checking():
+                if states:
+                    listing.require(FileKind.OPTIMIZER, part, self.count_ranks(part))
+            with self._checking():
+                self._require_models(part)
+
+    @contextmanager
+    def _checking(self) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError as fault:
+            if self._faults is None:
+                raise
+            self._faults.append(fault)
+
+    def _read_slot(self, slot: Slot) -> list[TorchFile]:
+        files, repeats = [], slot.kind is FileKind.RANK_MODEL
+        for path in self.listing.paths[slot]:
+            with self._checking():
+                files.append(read_torch_file(path, self._rank_cache if repeats else self._cache, lazily=repeats))
+                _require_own_name(slot, files[-1])
+        with self._checking():
+            if slot.kind is not FileKind.MODEL:  # each node writes its own model file
+                contents = ((file.path, _content(file)) for file in files)
+                require_agreement("their content", contents if len(files) > 1 else (), show=False)
+            if files and slot.kind is FileKind.OPTIMIZER:
+                self._optimizers[slot] = OptimizerState(files[0])
+        return files
+
+    def _require_models(self, part: int) -> None:
+        self.listing.require(
+            self.model_kind, part, self.count_ranks(part) if self.model_kind is FileKind.RANK_MODEL else 1
+        )
+
+    def _require_one_stage(self, states: Sequence[OptimizerState]) -> None:
+        expected = self.model_kind
+        if states:
+            expected = FileKind.RANK_MODEL if states[0].stage == 3 else FileKind.MODEL
+        other = FileKind.MODEL if expected is FileKind.RANK_MODEL else FileKind.RANK_MODEL
+        if foreign := [self.files[slot].path for slot in self.listing.slots(other)]:
+            raise CheckpointError(f"{some(foreign)} is from another ZeRO stage than the files beside it. {_MIXED}")
+        self.model_kind = expected
+
+    @property
+    def has_optimizers(self) -> bool:
+        return bool(self._optimizers)
+
+    @property
+    def has_first_model(self) -> bool:
+        return Slot(self.model_kind) in self.files
+
+    @property
+    def optimizer_stage(self) -> int | None:
+        return next((state.stage for state in self._optimizers.values()), None)
+
+    def count_parts(self) -> int:
+        """How many tensor or pipeline ranks there are."""
+        claimed = self.model(0).parts
+        for slot, file in self.files.items():
+            if slot.part >= claimed:
+                raise CheckpointError(f"{file.path} is beyond the {claimed} model-parallel ranks of its save. {_MIXED}")
+        return claimed
+
+    def model(self, part: int) -> ModelState:
+        if part not in self._models:
+            slot = Slot(self.model_kind, part)
+            if slot not in self.files:
+                self._require_models(part)
+            self._models[part] = ModelState(self.files[slot])
+        return self._models[part]
+
+    def count_ranks(self, part: int) -> int:
+        if self._optimizers:
+            claims = Counter(max(state.partition_counts) for state in self._optimizers.values())
+            return claims.most_common(1)[0][0]
+        if Slot(self.model_kind, part) in self.files:
+            return self.model(part).replicas
+        return 1 + max((slot.rank for slot in self.files), default=0)
+
+    def optimizers(self, part: int) -> list[OptimizerState]:
+        slots = self.listing.require(FileKind.OPTIMIZER, part, self.count_ranks(part))
+        states = [self._optimizers[slot] for slot in slots]
+        require_agreement("the parameter groups", ((s.file.path, s.partition_counts) for s in states))
+        require_agreement("the learning rate", ((s.file.path, s.learning_rate) for s in states))
+        require_agreement(
+            "the DeepSpeed release",
+            ((state.file.path, state.release) for state in (self.model(part), states[0])),
+        )
+        return states
+
+    def rank_models(self, part: int) -> list[ModelState]:
+        """Stage 3's model files. What ranks have in common is interpreted once."""
+        files = [self.files[slot] for slot in self.listing.require(FileKind.RANK_MODEL, part, self.count_ranks(part))]
+        first = self.model(part)
+        distinct, keys = {ModelState.kinship(first.file): first}, list(map(ModelState.kinship, files))
+        for key, file in zip(keys, files, strict=True):
+            if key not in distinct:
+                distinct[key] = ModelState(file)
+        if len(distinct) > 1:
+            outlines = {key: hash(repr((state.groups, state.frozen_shapes))) for key, state in distinct.items()}
+            said = ((file.path, outlines[key]) for key, file in zip(keys, files, strict=True))
+            require_agreement("the names and shapes of the parameters", said, show=False)
+        return [distinct[key].in_file(file) for key, file in zip(keys, files, strict=True)]

@@ -1,0 +1,206 @@
+"""Reads a DeepSpeed checkpoint of any layout as whole tensors under their training names."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+
+from zero2hf.core.checkpoint import Checkpoint, Probe, Role, ShapeOf, Weights
+from zero2hf.errors import CheckpointError
+from zero2hf.filesystems.files import damaged
+from zero2hf.formats.deepspeed.read import autotp, pipeline
+from zero2hf.formats.deepspeed.read.experts import Experts
+from zero2hf.formats.deepspeed.read.fragments import read_fragments
+from zero2hf.formats.deepspeed.read.masters import Masters, read_masters
+from zero2hf.formats.deepspeed.read.module import Module
+from zero2hf.formats.deepspeed.read.rank_files import UNIVERSAL_FOLDER, FileKind
+from zero2hf.formats.deepspeed.read.rank_set import RankSet
+from zero2hf.formats.deepspeed.read.stage0 import name_stage_0_masters, optimised_shapes
+from zero2hf.formats.deepspeed.read.states import ModelState
+from zero2hf.formats.deepspeed.read.universal import read_universal
+from zero2hf.notes import Notes
+from zero2hf.runs.trainers import Location
+from zero2hf.tensors import FLOAT32, DType, LazyTensor
+from zero2hf.text import count
+
+
+class DeepSpeedReader:
+    """Makes sense of the files of one save."""
+
+    def __init__(self, location: Location, save: RankSet, threads: int, notes: Notes) -> None:
+        self.location, self._threads, self._notes = location, threads, notes
+        self.save = save
+        self.first = self.save.model(0)
+        self.parts = self.save.count_parts()
+        self.partitioned = self.save.model_kind is FileKind.RANK_MODEL
+        self.universal = not self.save.has_optimizers and os.path.isdir(location.tag / UNIVERSAL_FOLDER)
+        self.has_experts = bool(self.first.root.get("num_experts") or self.save.listing.slots(FileKind.EXPERT))
+        self._refuse_unsupported()
+        self._probes: list[Probe] = []
+        self._expert_blocks: list[str] = []
+
+    def _refuse_unsupported(self) -> None:
+        combination = None
+        if self.has_experts and (self.parts > 1 or self.first.is_pipeline):
+            combination = "expert parallelism with tensor or pipeline parallelism"
+        elif self.universal and (self.has_experts or self.first.is_pipeline):
+            combination = "a universal checkpoint of a pipeline or of expert parallelism"
+        elif self.partitioned and self.first.is_pipeline:
+            combination = "a pipeline at ZeRO stage 3"
+        if combination:
+            raise CheckpointError(
+                f"{self.location.tag} is not supported: it is {combination}. Use the trainer's own export."
+            )
+
+    def read(self, use_masters: bool = True, shape_of: ShapeOf | None = None, by_value: bool = True) -> Checkpoint:
+        """Without `by_value` no weight is read, so masters that only their values identify stay unused."""
+        if self.partitioned and not use_masters:
+            raise CheckpointError(
+                f"{self.location.tag} is ZeRO stage 3, which keeps no 16-bit copy. Leave out --weights module."
+            )
+        masters_lost = self.first.groups is not None and not self.save.has_optimizers and not self.universal
+        if masters_lost and self.partitioned:
+            self.save.optimizers(0)  # says which files are missing
+        use_masters = use_masters and not masters_lost
+        self._probes, files = [], list(self.save.files.values())
+
+        whole: dict[str, LazyTensor] = {}
+        if self.universal and use_masters:
+            shapes = {name: shape for group in self.first.groups or () for name, shape in group.items()}
+            folder = self.location.tag / UNIVERSAL_FOLDER
+            whole, more_files = read_universal(folder, shapes, self.parts > 1, self._threads)
+            files += more_files
+        if self.first.is_pipeline:
+            weights = self._read_pipeline(use_masters, by_value)
+        else:
+            parts = [self._read_part(part, whole, use_masters, by_value) for part in range(self.parts)]
+            weights = parts[0] if self.parts == 1 else self._join(parts, whole, shape_of)
+
+        stage = self._stage()
+        excluded = stage >= 2 and bool(self.first.config) and self.first.root.get("frozen_param_shapes", {}) is None
+        return Checkpoint(
+            self.location,
+            weights,
+            precision=self.first.precision or _usual_dtype(weights),
+            format=self._format(),
+            release=self.first.release,
+            stage=stage,
+            ranks=self.save.count_ranks(0) * self.parts,
+            step=self.first.step,
+            files=files,
+            probes=self._probes,
+            frozen_excluded=excluded,
+            may_lack_frozen=excluded or stage < 2 or any(weight.tensor is None for weight in weights.values()),
+            masters_lost=masters_lost,
+            expert_blocks=self._expert_blocks,
+        )
+
+    def _join(self, parts: list[Weights], whole: dict[str, LazyTensor], shape_of: ShapeOf | None) -> Weights:
+        local = [{name: w for name, w in part.items() if (w.tied_to or name) not in whole} for part in parts]
+        return parts[0] | autotp.join_parts(local, self.first, shape_of)
+
+    def _read_part(self, part: int, whole: dict[str, LazyTensor], use_masters: bool, by_value: bool) -> Weights:
+        model = self.save.model(part)
+        rank_models = self.save.rank_models(part) if self.partitioned else []
+        experts = Experts(self.save, model, rank_models)
+        self._expert_blocks = list(experts.blocks)
+        masters = Masters(whole)
+        if use_masters and self.save.has_optimizers:
+            masters = self._read_masters(part, experts, None)
+        trained = None if model.groups is None else {name for group in model.groups for name in group}
+
+        module = Module.read(model, self._notes).renamed_like({*masters.tensors, *(trained or ()), *model.fragments})
+        module.tensors |= experts.copies
+        module.shared |= experts.router_aliases(list(module.tensors))
+        if self.partitioned:
+            frozen = read_fragments(rank_models, experts, self.save.threads)
+        else:
+            frozen = {name: module.tensors.get(name) or model.file.tensor(v) for name, v in model.fragments.items()}
+            self._require_same_shapes(model, module, masters)
+            self._probes += masters.probes(module.tensors)
+        if trained is None and not self.save.has_optimizers:
+            masters = Masters(self._name_by_value([model], module) if use_masters and by_value else {})
+            trained = _maybe_trained(model, module)
+        if trained is not None and not use_masters:
+            trained |= experts.copies.keys() - frozen.keys()  # the groups number them locally
+        if trained is None and self.save.has_optimizers and use_masters:
+            trained = set(masters.tensors)
+        weights = module.weights(masters.tensors, frozen, trained, self.partitioned)
+        if lost := next((name for name in trained or () if name not in weights), None):
+            raise CheckpointError(f"{model.file.path} holds no copy of {lost}. Restore the optimizer files.")
+        return weights
+
+    def _require_same_shapes(self, model: ModelState, module: Module, masters: Masters) -> None:
+        for name, master in masters.tensors.items() if not self.universal else ():
+            if name in module.tensors and module.tensors[name].numel not in (master.numel, 0):
+                raise damaged(model.file.path, f"it gives {name} two different shapes")
+
+    def _read_masters(self, part: int, experts: Experts, layers: Module | None) -> Masters:
+        model, optimizers = self.save.model(part), self.save.optimizers(part)
+        groups = model.groups or optimizers[0].groups
+        if not groups and layers:
+            groups = pipeline.groups_from_slices(optimizers, layers)
+        if not groups:
+            raise CheckpointError(
+                f"{model.file.path} does not name the parameters in the optimizer files beside it. "
+                "If they are from another save, move them away; or pass --weights module."
+            )
+        return read_masters(model, groups, optimizers, experts, self.save.listing.folders)
+
+    def _read_pipeline(self, use_masters: bool, by_value: bool) -> Weights:
+        layers = pipeline.read_layers(self.save)
+        models = [self.save.model(part) for part in range(self.parts)]
+        layers.buffers = {name for model in models for name in model.buffers}
+        if not (use_masters and self.save.has_optimizers):
+            masters = self._name_by_value(models, layers) if use_masters and by_value else {}
+            return layers.weights(masters, {}, None, partitioned=False)
+        stages = [self._read_masters(part, Experts(self.save, models[part]), layers) for part in range(self.parts)]
+        masters = {name: tensor for stage in reversed(stages) for name, tensor in stage.tensors.items()}
+        pipeline.name_tied_layers(self.save, layers, masters, by_value)
+        self._probes += [probe for stage in stages for probe in stage.probes(layers.tensors)]
+        return layers.weights(masters, {}, masters, partitioned=False)
+
+    def _name_by_value(self, models: Sequence[ModelState], module: Module) -> dict[str, LazyTensor]:
+        copies = {name: module.tensors[name] for name in module.first_names()}
+        masters: dict[str, LazyTensor] = {}
+        for model in models:
+            named, unnamed = name_stage_0_masters(model, copies)
+            masters |= named
+            if unnamed:
+                self._notes.warn(
+                    f"Stage 0 saves masters without names, and {count(unnamed, 'master')} in {model.file.path} "
+                    "could not be told apart by value. The 16-bit values that training used stand in for them."
+                )
+        return masters
+
+    def _stage(self) -> int:
+        if self.partitioned:
+            return 3
+        configured = self.first.setting("zero_optimization", "stage")
+        return self.save.optimizer_stage or (configured if isinstance(configured, int) else 0)
+
+    def _format(self) -> str:
+        features = {
+            "universal": self.universal,
+            "pipeline": self.first.is_pipeline,
+            "AutoTP": self.parts > 1 and not self.first.is_pipeline,
+            "AutoEP": bool(self._expert_blocks),
+            "MoE": self.has_experts and not self._expert_blocks,
+        }
+        return " ".join(["DeepSpeed", *([name for name, used in features.items() if used] or ["ZeRO"])])
+
+
+def _maybe_trained(model: ModelState, module: Module) -> set[str] | None:
+    """Stage 0 names no trained parameter, but one whose shape its optimizer does not know was frozen."""
+    shapes = optimised_shapes(model)
+    firsts = module.first_names()
+    return {name for name in firsts if module.tensors[name].shape in shapes} if shapes else None
+
+
+def _usual_dtype(weights: Weights) -> DType:
+    sizes: Counter[DType] = Counter()
+    for weight in weights.values():
+        if weight.dtype.castable and weight.role is not Role.BUFFER and weight.tensor:
+            sizes[weight.dtype] += weight.tensor.numel
+    return sizes.most_common(1)[0][0] if sizes else FLOAT32

@@ -1,0 +1,175 @@
+"""What the pickles of a model file and of an optimizer file say."""
+
+from __future__ import annotations
+
+import copy
+import os
+import struct
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+from zlib_ng import zlib_ng
+
+from zero2hf.containers.pickles.records import as_int, as_list, as_mapping, as_named, is_mapping, scalar
+from zero2hf.containers.torch_file import TorchFile
+from zero2hf.containers.torch_records import as_shape, is_tensor, tensor_attributes
+from zero2hf.errors import CheckpointError
+from zero2hf.filesystems.files import blaming, exists, opened, read_at
+from zero2hf.tensors import BFLOAT16, FLOAT16, DType, LazyTensor, Shape, Storage, Stored
+
+MOMENTS_KEYS = ("base_optimizer_state", "optimizer_state_dict")  # up to stage 2, and at stage 3
+_NUMBER_FORMATS = {"float32": "<f", "float64": "<d", "int32": "<i", "int64": "<q"}
+SWAP_FOLDER = "offloaded_tensors"
+_PARAMETER_KEYS = (
+    "module",
+    "param_shapes",
+    "frozen_param_shapes",
+    "frozen_param_fragments",
+    "buffer_names",
+    "shared_params",
+)
+
+
+def _shapes(value: Any) -> dict[str, Shape]:
+    return {name: as_shape(shape) for name, shape in as_named(value).items()}
+
+
+def shape_groups(value: Any) -> list[dict[str, Shape]] | None:
+    """`param_shapes`, which old releases wrote as one dictionary for all groups."""
+    if value is None:
+        return None
+    return [_shapes(value)] if is_mapping(value) else [_shapes(group) for group in as_list(value)]
+
+
+def _optional_int(value: Any) -> int | None:
+    return None if value is None else as_int(value)
+
+
+class ModelState:
+    def __init__(self, file: TorchFile) -> None:
+        self._read_own(file)
+        with blaming(file.path):
+            module, groups, frozen_shapes, fragments, buffers, shared = map(self.root.get, _PARAMETER_KEYS)
+            self.is_pipeline = module is None
+            self.module = as_named(module)
+            self.groups = shape_groups(groups)
+            self.frozen_shapes = _shapes(frozen_shapes)
+            self.fragments = as_named(fragments)
+            self.buffers = {name for name in as_list(buffers) if isinstance(name, str)}
+            self.shared = self._shared(shared)
+
+    def _read_own(self, file: TorchFile) -> None:
+        self.file = file
+        with blaming(file.path):
+            self.root = root = as_mapping(file.root)
+            if "module" not in root:
+                raise ValueError("it is not one of DeepSpeed's model files")
+            self.release = str(scalar(root.get("ds_version")) or "") or None
+            self.step = _optional_int(root.get("global_steps"))
+            self.replicas = _optional_int(root.get("dp_world_size")) or 1
+            self.parts = _optional_int(root.get("mp_world_size")) or 1
+            config = root.get("ds_config")
+            self.config = as_mapping(config) if is_mapping(config) else {}
+
+    @staticmethod
+    def kinship(file: TorchFile) -> Hashable:
+        """Equal for files whose pickles share all that they say of the parameters."""
+        with blaming(file.path):
+            return tuple(map(id, map(as_mapping(file.root).get, _PARAMETER_KEYS)))
+
+    def in_file(self, file: TorchFile) -> ModelState:
+        """The state of another file of the same `kinship`."""
+        twin = copy.copy(self)
+        twin._read_own(file)
+        return twin
+
+    @staticmethod
+    def _shared(value: Any) -> dict[str, str]:
+        pairs = as_named(value).items() if is_mapping(value) else map(as_list, as_list(value))
+        return {alias: first for alias, first in pairs if isinstance(alias, str) and isinstance(first, str)}
+
+    def setting(self, *path: str) -> str | int | float | None:
+        value: Any = self.config
+        for key in path:
+            value = as_mapping(value).get(key) if is_mapping(value) else None
+        return scalar(value)
+
+    @property
+    def precision(self) -> DType | None:
+        for key, dtype in (("bf16", BFLOAT16), ("bfloat16", BFLOAT16), ("fp16", FLOAT16)):
+            if self.setting(key, "enabled") is True:
+                return dtype
+        return None
+
+
+class OptimizerState:
+    def __init__(self, file: TorchFile) -> None:
+        self.file = file
+        with blaming(file.path):
+            root = as_mapping(file.root)
+            self.state = state = as_mapping(root.get("optimizer_state_dict"))
+            self.release = str(scalar(root.get("ds_version")) or "") or None
+            self.groups = shape_groups(root.get("param_shapes"))  # here before 0.6.0
+            self.stage = _optional_int(state.get("zero_stage"))  # BF16_Optimizer records none
+            key = "fp32_flat_groups" if self.stage == 3 else "single_partition_of_fp32_groups"
+            if key not in state or "partition_count" not in state:
+                raise ValueError("it holds no ZeRO master weights")
+            self._masters = as_list(state[key])
+            counts = state["partition_count"]
+            counts = as_list(counts) if isinstance(counts, (list, tuple)) else [counts] * len(self._masters)
+            self.partition_counts = tuple(map(as_int, counts))
+            if not self._masters or len(counts) != len(self._masters):
+                raise ValueError("its groups and its partition counts do not agree")
+            self.paddings = [list(map(as_int, as_list(g))) for g in as_list(state.get("param_alignment_paddings"))]
+            self.updates, self.learning_rate = self._progress()
+
+    def master(self, group: int, rank: int, folders: Sequence[Path], length: int) -> LazyTensor:
+        """This rank's flat tensor of a group, which should have `length` elements."""
+        flat = self.file.tensor(self._masters[group])
+        if self.stage == 3 and length and not flat.numel:
+            return self._swapped_out(group, rank, folders, flat.dtype, length)
+        return flat
+
+    def _swapped_out(self, group: int, rank: int, folders: Sequence[Path], dtype: DType, length: int) -> Stored:
+        with blaming(self.file.path):
+            name = f"{scalar(tensor_attributes(self._masters[group]).get('ds_id'))}.tensor.swp"
+        paths = [folder / SWAP_FOLDER / f"rank{rank:02}" / os.path.basename(name) for folder in folders]
+        path = next(filter(exists, paths), None)
+        if path is None:
+            raise CheckpointError(
+                f"{self.file.path} had its masters offloaded to NVMe, and {paths[0]} is missing. Restore the "
+                f"{SWAP_FOLDER} folder; releases before 0.13 left these files in nvme_path and are not supported."
+            )
+        with opened(path) as (file, _):
+            if file.size < length * dtype.itemsize:
+                raise ValueError("it ends early, so it was probably truncated")
+            return Stored(Storage(file, path.name, 0, file.size), dtype, (length,))
+
+    def _progress(self) -> tuple[float | None, float | None]:
+        """The optimizer's step count and learning rate: all that tells one step's rank from another's."""
+        inner = next((self.state[key] for key in MOMENTS_KEYS if key in self.state), None)
+        if isinstance(inner, list):  # elastic_checkpoint keeps one state for each group
+            states, settings = inner, []
+        elif is_mapping(inner):
+            states = list(as_mapping(as_mapping(inner).get("state")).values())
+            settings = as_list(as_mapping(inner).get("param_groups"))
+        else:
+            return None, None
+        state, setting = (
+            as_mapping(found[0]) if found and is_mapping(found[0]) else {} for found in (states, settings)
+        )
+        return self._number(state.get("step", setting.get("step"))), self._number(setting.get("lr"))
+
+    def _number(self, value: Any) -> float | None:
+        if not is_tensor(value):
+            number = scalar(value)
+            return None if isinstance(number, str) else number
+        tensor = self.file.tensor(value)
+        form = _NUMBER_FORMATS.get(tensor.dtype.name)
+        if not isinstance(tensor, Stored) or not form or tensor.storage.nbytes != tensor.dtype.itemsize:
+            return None
+        with opened(self.file.path) as (_, stream):
+            data = read_at(stream, tensor.storage.offset, tensor.dtype.itemsize)
+        # Damage to the optimizer's own state is no reason to refuse the weights.
+        return float(struct.unpack(form, data)[0]) if tensor.storage.crc in (None, zlib_ng.crc32(data)) else None

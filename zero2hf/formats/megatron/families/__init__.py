@@ -1,0 +1,1 @@
+"""Translates between Megatron's names and arguments and a transformers model's, by a table for each family."""

@@ -1,0 +1,98 @@
+"""Asks transformers whether tensors under their on-disk names are exactly a family's model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from zero2hf.engine.compare import same_values
+from zero2hf.errors import ModelError
+from zero2hf.formats.megatron import names
+from zero2hf.formats.megatron.families.family import Family
+from zero2hf.libraries.transformers.config import Document
+from zero2hf.options import Options
+from zero2hf.tensors import DType, LazyTensor
+from zero2hf.text import some
+
+if TYPE_CHECKING:
+    from zero2hf.libraries.transformers.skeleton import Skeleton
+
+_ADVICE = "Pass the --config of the model that was trained."
+
+
+def skeleton_for(document: Document, family: Family, dtype: DType, origin: Path, options: Options) -> Skeleton:
+    from zero2hf.libraries.transformers.classes import find_classes, import_modules
+    from zero2hf.libraries.transformers.skeleton import Skeleton
+
+    import_modules(options.imports)
+    document = document | {"architectures": [family.architecture]}
+    classes = find_classes(document, [origin.parent] if options.trust_remote_code else [], bool(options.imports), {})
+    if not classes or not classes.declared:
+        raise ModelError(
+            f"transformers has no {family.architecture} for the type '{family.model_type}'. "
+            "Check the family, upgrade transformers, or pass --import."
+        )
+    return Skeleton(classes.declared, classes.config_class, document, dtype, origin)
+
+
+def is_derived(name: str) -> bool:
+    """Buffers that older releases of transformers saved, and that every model computes for itself."""
+    return name.endswith((".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"))
+
+
+def require_plain_floats(tensors: Mapping[str, LazyTensor], where: Path) -> None:
+    if name := next((name for name, tensor in tensors.items() if not tensor.dtype.castable), None):
+        raise ModelError(f"{name} in {where} is quantised ({tensors[name].dtype}). Use unquantised weights.")
+
+
+def require_known_experts(megatron_names: Iterable[str], count: int | None, where: Path) -> None:
+    """transformers stacks experts in their order, and would take 0, 1 and 3 for three."""
+    for name in megatron_names:
+        if (match := names.EXPERT.fullmatch(name)) and int(match[2]) >= (count or 0):
+            raise ModelError(
+                f"{where} holds an expert {match[2]}, but the model has {count or 'no'} experts. {_ADVICE}"
+            )
+
+
+def loaded_whole(tensors: Mapping[str, LazyTensor], skeleton: Skeleton, where: Path) -> dict[str, LazyTensor]:
+    """What the model would hold after loading `tensors`, which must fill it and all have a place."""
+    model = f"{skeleton.name} as {skeleton.origin} describes it"
+    if strays := [name for name in tensors if skeleton.target(name) is None]:
+        raise ModelError(f"{where} holds {some(strays)}, for which {model} has no place. {_ADVICE}")
+    loaded = skeleton.load(tensors)
+    for tie in skeleton.ties:
+        present = [name for name in tie if name in loaded]
+        if any(not same_values(loaded[present[0]], loaded[name]) for name in present[1:]):
+            raise ModelError(
+                f"{skeleton.origin} ties {' and '.join(present)}, but they differ in {where}. "
+                "Set tie_word_embeddings to false."
+            )
+        loaded |= dict.fromkeys(tie, loaded[present[0]]) if present else {}
+    if lacking := [name for name in skeleton.required if name not in loaded]:
+        raise ModelError(f"{where} has nothing for {some(lacking)}, which {model} needs. {_ADVICE}")
+    for name, tensor in loaded.items():
+        if tensor.shape != skeleton.shapes[name]:
+            raise ModelError(
+                f"{name} has the shape {list(tensor.shape)} in {where}, "
+                f"but {list(skeleton.shapes[name])} in {model}. {_ADVICE}"
+            )
+    return loaded
+
+
+def require_buildable(args: Mapping[str, object], origin: Path) -> None:
+    normalised = args["moe_router_score_function"] == "softmax" and not args["moe_router_pre_softmax"]
+    if args["num_experts"] and args["moe_router_topk"] == 1 and normalised:
+        raise ModelError(
+            f"The model of {origin} gives each token's single expert a weight of 1, which Megatron refuses to build. "
+            "Its --moe-router-pre-softmax would be another model, so keep this one in transformers."
+        )
+
+
+def caveat(args: Mapping[str, object]) -> str | None:
+    if args["multi_latent_attention"] and args["layernorm_epsilon"] != 1e-6:
+        return (
+            f"In the norms of the latent attention Megatron uses an epsilon of {args['layernorm_epsilon']} and "
+            "transformers always 1e-06, so their logits differ slightly."
+        )
+    return None

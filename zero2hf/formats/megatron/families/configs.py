@@ -1,0 +1,142 @@
+"""`config.json` from Megatron's arguments, the arguments from a config, and whether the two agree."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from zero2hf.errors import ModelError
+from zero2hf.filesystems.files import MALFORMED
+from zero2hf.formats.megatron.arguments import Args
+from zero2hf.formats.megatron.families.config_rules import RULES
+from zero2hf.formats.megatron.families.family import BUILT_IN, Family
+from zero2hf.formats.megatron.families.normalized_args import NEUTRAL, ZERO_CENTRED
+from zero2hf.libraries.transformers.config import Document
+from zero2hf.text import some
+
+# The shapes vouch for these where they matter: a model of experts alone has no use for the first.
+_SEEN_IN_SHAPES = ("ffn_hidden_size", "max_position_embeddings")
+_SEEN_IN_NAMES = ("add_qkv_bias", "qk_layernorm", "moe_shared_expert_gate", "moe_layer_freq")
+_SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+def _differences(saved: Args, expected: Args) -> list[str]:
+    """An argument that is absent did not exist in the release that saved them."""
+    return [
+        f"{name} is {saved[name]!r}, not {value!r}"
+        for name, value in expected.items()
+        if saved.get(name, value) != value
+    ]
+
+
+def _misfits(family: Family, args: Args) -> list[str]:
+    free = {ZERO_CENTRED, *family.config.values(), *(name for rule in family.rules for name in RULES[rule].frees)}
+    found = _differences(args, {n: v for n, v in (NEUTRAL | family.fixed_args).items() if n not in free})
+    needed = ("num_experts", "moe_shared_expert_intermediate_size")
+    return found + [f"{name} is not set" for name in needed if name in family.config.values() and not args.get(name)]
+
+
+def fitting_families(args: Args) -> list[Family]:
+    return [family for family in BUILT_IN.values() if not _misfits(family, args)]
+
+
+def family_of_args(args: Args, where: Path) -> Family:
+    fitting = fitting_families(args)
+    if len(fitting) > 1:
+        raise ModelError(
+            f"The arguments in {where} fit {' and '.join(family.model_type for family in fitting)} alike. "
+            "Say which it is with --family, or pass --config with the model's folder or Hub id."
+        )
+    if not fitting:
+        misfits = {name: _misfits(family, args) for name, family in BUILT_IN.items()}
+        fewest = min(map(len, misfits.values()))
+        nearest = [f"for {name}, {some(found)}" for name, found in misfits.items() if len(found) == fewest]
+        raise ModelError(
+            f"The arguments in {where} fit no family: {'; '.join(nearest)}. "
+            "Describe the model in a file for --family, or use `zero2hf convert --raw`."
+        )
+    return fitting[0]
+
+
+def document_of(args: Args, family: Family, where: Path) -> Document:
+    """All but the vocabulary's size. Megatron does not record special tokens, and a class's defaults are a guess."""
+    document: Document = {"model_type": family.model_type, **dict.fromkeys(_SPECIAL_TOKENS)}
+    try:
+        document["tie_word_embeddings"] = not args["untie_embeddings_and_output_weights"]
+        document |= family.fixed_config | {key: args[name] for key, name in family.config.items()}
+        for rule in family.rules:
+            document |= RULES[rule].to_config(args)
+    except MALFORMED as error:
+        problem = f"lack {error}" if isinstance(error, KeyError) else f"make no sense ({error})"
+        raise ModelError(
+            f"For a {family.model_type} config, the arguments in {where} {problem}. "
+            "Pass --config with the model's folder or Hub id."
+        ) from error
+    return document
+
+
+def _args_of(config: Any, family: Family) -> Args:
+    for key, value in family.fixed_config.items():
+        if getattr(config, key, value) != value:
+            raise ValueError(f"its {key} is {getattr(config, key)!r}, not {value!r}")
+    args: Args = {}
+    for key, name in family.config.items():
+        if args.setdefault(name, getattr(config, key)) != getattr(config, key):
+            raise ValueError(f"its {key} differs from another setting that Megatron's {name} decides too")
+    for rule in family.rules:
+        args |= RULES[rule].to_args(config)
+    args = NEUTRAL | family.fixed_args | args | {"untie_embeddings_and_output_weights": not config.tie_word_embeddings}
+    if not args["multi_latent_attention"]:
+        heads = args["num_attention_heads"]
+        args["num_query_groups"] = getattr(config, "num_key_value_heads", None) or heads
+        args["kv_channels"] = getattr(config, "head_dim", None) or args["hidden_size"] // heads
+    if args["num_experts"]:
+        args.setdefault("moe_layer_freq", 1)
+        args.setdefault("ffn_hidden_size", args["moe_ffn_hidden_size"])
+    return args
+
+
+def args_of(config: Any, family: Family, origin: Path) -> Args:
+    try:
+        return _args_of(config, family)
+    except MALFORMED as error:
+        raise ModelError(
+            f"The {family.model_type} model of {origin} is not the same in Megatron and transformers: {error}. "
+            "If that setting is wrong, pass a corrected config with --config."
+        ) from error
+
+
+def experts_of(config: Any, family: Family) -> int | None:
+    return next((getattr(config, key, None) for key, name in family.config.items() if name == "num_experts"), None)
+
+
+def _window_matters(saved: Args, expected: Args) -> bool:
+    """Not if no sequence in training was long enough to reach either window."""
+    length = saved.get("seq_length")
+    windows = [window for window in (saved.get("window_size"), expected["window_size"]) if window]
+    return not isinstance(length, int) or any(w[1:] != [0] or w[0] < length - 1 for w in windows)
+
+
+def _to_compare(saved: Args, expected: Args, family: Family) -> Args:
+    skipped = {*_SEEN_IN_SHAPES, *family.unchecked_args}
+    if not _window_matters(saved, expected):
+        skipped.add("window_size")
+    return {name: value for name, value in expected.items() if name not in skipped}
+
+
+def unrecorded(saved: Args, expected: Args, family: Family) -> list[str]:
+    """Settings of the config for which neither an argument nor a tensor vouches."""
+    return [
+        f"{name} = {value!r}"
+        for name, value in _to_compare(saved, expected, family).items()
+        if name not in (*saved, *_SEEN_IN_NAMES) and (name not in NEUTRAL or value != NEUTRAL[name])
+    ]
+
+
+def require_agreement(saved: Args, expected: Args, family: Family, where: Path, origin: Path) -> None:
+    if found := _differences(saved, _to_compare(saved, expected, family)):
+        other = f"the family {family.model_type}" if origin == where else origin
+        raise ModelError(
+            f"The arguments in {where} do not fit {other}: {some(found, 5)}. "
+            "Pass the --config or --family of the model that was trained, or use `zero2hf convert --raw`."
+        )

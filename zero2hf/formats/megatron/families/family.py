@@ -1,0 +1,145 @@
+"""A family: one table that says, in both directions, how a Megatron model is a transformers model."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from zero2hf.errors import ModelError, UsageError
+from zero2hf.filesystems.files import read_json
+from zero2hf.formats.megatron.families import tables
+from zero2hf.formats.megatron.families.config_rules import RULES
+
+_PLACES = {"layer": r"\d+", "expert": r"\d+", "kind": "weight|bias"}
+_FIELDS = {
+    **dict.fromkeys(("extends", "model_type", "architecture"), str),
+    **dict.fromkeys(("tensors", "config", "fixed_config", "fixed_args"), dict),
+    **dict.fromkeys(("rules", "unchecked_args"), list),
+    "transposed": bool,
+}
+
+
+def _places(template: str) -> list[str]:
+    return sorted(re.findall(r"\{([^{}]*)\}", template))
+
+
+def _pattern(template: str) -> re.Pattern[str]:
+    text = re.escape(template)
+    for place, pattern in _PLACES.items():
+        text = text.replace(re.escape(f"{{{place}}}"), f"(?P<{place}>{pattern})")
+    return re.compile(text)
+
+
+def _filled(template: str, match: re.Match[str]) -> str:
+    return re.sub(r"\{(\w+)\}", lambda place: match[place[1]], template)
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    architecture: str
+    tensors: dict[str, list[str]]
+    config: dict[str, str] = field(default_factory=dict)
+    fixed_config: dict[str, Any] = field(default_factory=dict)
+    fixed_args: dict[str, Any] = field(default_factory=dict)
+    rules: list[str] = field(default_factory=list)
+    unchecked_args: list[str] = field(default_factory=list)
+    transposed: bool = False
+
+    @cached_property
+    def _by_ours(self) -> list[tuple[re.Pattern[str], list[str]]]:
+        return [(_pattern(ours), theirs) for ours, theirs in reversed(self.tensors.items())]
+
+    @cached_property
+    def _by_theirs(self) -> list[tuple[re.Pattern[str], str]]:
+        """A family's own rows outrank those that it inherits."""
+        return [(_pattern(name), ours) for ours, theirs in reversed(self.tensors.items()) for name in theirs]
+
+    def parts_of(self, name: str) -> list[str]:
+        """The Hugging Face tensors that a Megatron tensor holds; none if the table does not know it."""
+        for pattern, theirs in self._by_ours:
+            if match := pattern.fullmatch(name):
+                return [_filled(template, match) for template in theirs]
+        return []
+
+    def holder_of(self, name: str) -> str | None:
+        """The Megatron tensor that holds a Hugging Face tensor."""
+        for pattern, ours in self._by_theirs:
+            if match := pattern.fullmatch(name):
+                return _filled(ours, match)
+        return None
+
+
+def _resolved(table: dict[str, Any]) -> dict[str, Any]:
+    """A table on top of the one that it extends. Dictionaries are merged, and all else replaced."""
+    own = {key: value for key, value in table.items() if key != "extends"}
+    if "extends" not in table:
+        return own
+    parent = _resolved(tables.FAMILIES.get(table["extends"], tables.DECODER))
+    return parent | {
+        key: parent.get(key, {}) | value if isinstance(value, dict) else value for key, value in own.items()
+    }
+
+
+BUILT_IN = {name: Family(name, **_resolved(table)) for name, table in tables.FAMILIES.items()}
+NAMES = ", ".join(BUILT_IN)
+
+
+def _check_rows(rows: dict[str, Any]) -> None:
+    for ours, theirs in rows.items():
+        counts = (1, 3) if ".linear_qkv." in ours else (1, 2) if ".linear_fc1." in ours else (1,)
+        if not isinstance(theirs, list) or len(theirs) not in counts or not all(isinstance(n, str) for n in theirs):
+            raise ValueError(f"{ours} needs a list of {' or '.join(map(str, counts))} names")
+        places = _places(ours)
+        if places != sorted(_PLACES.keys() & places) or any(_places(name) != places for name in theirs):
+            raise ValueError(f"{ours} and its names need the same ones of {{layer}}, {{expert}} and {{kind}}")
+
+
+def _from_file(path: Path) -> Family:
+    table = read_json(path)
+    try:
+        for key, value in table.items():
+            if not isinstance(value, _FIELDS.get(key, ())):
+                raise ValueError(f"'{key}' is no field of a family, or has a value of the wrong type")
+        if table.get("extends", "decoder") not in ("decoder", *BUILT_IN):
+            raise ValueError(f"'extends' must be one of decoder, {NAMES}")
+        inherited = {"model_type": table["extends"]} if table.get("extends") in BUILT_IN else {}
+        table = inherited | _resolved(table)
+        if lacking := sorted({"model_type", "architecture", "tensors"} - table.keys()):
+            raise ValueError(f"it lacks '{lacking[0]}'")
+        family = Family(**table)
+        if not all(isinstance(name, str) for name in (*family.rules, *family.unchecked_args, *family.config.values())):
+            raise ValueError("'rules', 'unchecked_args' and 'config' hold only names")
+        if unknown := [name for name in family.rules if name not in RULES]:
+            raise ValueError(f"there is no rule '{unknown[0]}', only {', '.join(RULES)}")
+        _check_rows(family.tensors)
+    except ValueError as error:
+        raise UsageError(f"{path} is not a family: {error}. See docs/megatron.md.") from error
+    return family
+
+
+def named_family(name: str) -> Family:
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    if not os.path.isfile(os.path.expanduser(name)):
+        raise UsageError(f"--family cannot be '{name}'. Give a JSON file, or one of: {NAMES}.")
+    return _from_file(Path(name).expanduser())
+
+
+def family_of_config(document: dict[str, Any], origin: Path, named: str | None) -> Family:
+    model_type = str(document.get("model_type"))
+    family = named_family(named) if named else BUILT_IN.get(model_type)
+    if family is None:
+        raise ModelError(
+            f"{origin} is of the type '{model_type}', which has no Megatron family ({NAMES}). "
+            "Describe it in a file for --family."
+        )
+    if family.model_type != model_type:
+        raise ModelError(
+            f"{origin} is of the type '{model_type}', but --family is for '{family.model_type}'. Change one of them."
+        )
+    return family

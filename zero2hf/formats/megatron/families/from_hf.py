@@ -1,0 +1,102 @@
+"""A Hugging Face model as the state dict and arguments of a Megatron model on one rank."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from zero2hf.errors import ModelError
+from zero2hf.formats.megatron import names
+from zero2hf.formats.megatron.arguments import Args
+from zero2hf.formats.megatron.families import checks, configs, fusions
+from zero2hf.formats.megatron.families.family import Family, family_of_config
+from zero2hf.formats.megatron.read.reader import main_dtype
+from zero2hf.models.hf_model import HfModel
+from zero2hf.models.matching.completion import is_named
+from zero2hf.notes import Notes
+from zero2hf.options import Options
+from zero2hf.tensors import DType, LazyTensor, cast
+from zero2hf.text import some
+
+if TYPE_CHECKING:
+    from zero2hf.libraries.transformers.skeleton import Skeleton
+
+
+@dataclass(frozen=True)
+class MegatronModel:
+    """Its vocabulary is not padded yet."""
+
+    family: Family
+    dtype: DType
+    args: Args
+    tensors: dict[str, LazyTensor]
+
+
+def _without_leftovers(
+    tensors: Mapping[str, LazyTensor], skeleton: Skeleton, options: Options, notes: Notes
+) -> dict[str, LazyTensor]:
+    def is_leftover(name: str) -> bool:
+        return checks.is_derived(name) or skeleton.ignores(name) or is_named(name, options.extra)
+
+    leftovers = {name for name in tensors if skeleton.target(name) is None and is_leftover(name)}
+    if leftovers:
+        notes.warn(f"Left out, as no part of {skeleton.name}: {some(sorted(leftovers))}.")
+    return {name: tensor for name, tensor in tensors.items() if name not in leftovers}
+
+
+def _fused(saved: Mapping[str, LazyTensor], family: Family, args: Args, where: Path) -> dict[str, LazyTensor]:
+    tensors = {}
+    for holder in dict.fromkeys(filter(None, map(family.holder_of, saved))):
+        try:
+            tensors[holder] = fusions.fuse(holder, [saved[name] for name in family.parts_of(holder)], family, args)
+        except (ValueError, LookupError) as error:
+            raise ModelError(f"{holder} cannot be made from {where}: {error}. Check --family and --config.") from error
+    return tensors
+
+
+class Checked(NamedTuple):
+    family: Family
+    skeleton: Skeleton
+    tensors: dict[str, LazyTensor]  # under the names in the family's table, without a tied output
+
+
+def as_in_family(model: HfModel, options: Options, notes: Notes) -> Checked:
+    """Checks that the tensors are exactly the model of their config, and casts them as the options say."""
+    tensors, document, origin, where = model.tensors, model.document, model.origin, model.where
+    family = family_of_config(document, origin, options.family)
+    if document.get("quantization_config") or not tensors:
+        raise ModelError(f"The model in {where} is quantised or empty. Use unquantised weights.")
+    dtype = options.dtype or main_dtype(tensors.values())
+    skeleton = checks.skeleton_for(document, family, dtype, origin, options)
+    saved = _without_leftovers(tensors, skeleton, options, notes)
+    checks.require_plain_floats(saved, where)
+    loaded = checks.loaded_whole(saved, skeleton, where)
+    tied = skeleton.model.config.tie_word_embeddings
+    if not all(map(family.holder_of, saved)) or (tied and not saved.keys() >= set(family.parts_of(names.EMBEDDING))):
+        if not options.dtype and (wider := [n for n, t in saved.items() if t.dtype.itemsize > dtype.itemsize]):
+            notes.warn(f"{some(wider)} may be rounded to {dtype}, as transformers would. --dtype fp32 avoids that.")
+        saved = dict(skeleton.save(loaded, like=(), only=False).values)  # the table has today's usual names
+
+    holders = {name: holder for name in saved if (holder := family.holder_of(name))}
+    if unknown := [name for name in saved if name not in holders]:
+        raise ModelError(
+            f"{where} holds {some(unknown)}, which the family {family.model_type} does not know. "
+            "Add rows to a file for --family."
+        )
+    checks.require_known_experts(holders.values(), configs.experts_of(skeleton.model.config, family), where)
+    kept = {name: tensor for name, tensor in saved.items() if not (tied and holders[name] == names.OUTPUT)}
+    if options.dtype:
+        kept = {name: t if holders[name].endswith(".expert_bias") else cast(t, dtype) for name, t in kept.items()}
+    return Checked(family, skeleton, kept)
+
+
+def to_megatron(model: HfModel, options: Options, notes: Notes) -> MegatronModel:
+    family, skeleton, tensors = as_in_family(model, options, notes)
+    args = configs.args_of(skeleton.model.config, family, model.origin)
+    checks.require_buildable(args, model.origin)
+    if caveat := checks.caveat(args):
+        notes.warn(caveat)
+    fused = _fused(tensors, family, args, model.where)
+    return MegatronModel(family, skeleton.dtype, args | {"vocab_size": fused[names.EMBEDDING].shape[0]}, fused)

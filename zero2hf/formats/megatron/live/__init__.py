@@ -1,0 +1,1 @@
+"""Reads the weights of a running job from its processes' memory."""

@@ -1,0 +1,1 @@
+"""Reads every layout as one rank that holds the whole model."""

@@ -1,0 +1,1 @@
+"""Cuts a whole model into the files of any layout."""

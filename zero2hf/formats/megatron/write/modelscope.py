@@ -1,0 +1,125 @@
+"""Plans a ModelScope GPT-3 checkpoint at any tensor-parallel size."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from zero2hf.containers.layout import FileLayout
+from zero2hf.containers.pickles.records import as_mapping
+from zero2hf.core.parallel import require_divisor
+from zero2hf.core.plan import LayoutRequest, Plan
+from zero2hf.errors import ModelError
+from zero2hf.filesystems.files import blaming, list_folder, read_json, read_small
+from zero2hf.formats.megatron import cuts, names
+from zero2hf.formats.megatron import modelscope_folder as folders
+from zero2hf.formats.megatron.families.family import BUILT_IN
+from zero2hf.formats.megatron.families.from_hf import to_megatron
+from zero2hf.formats.megatron.folders import Layout
+from zero2hf.formats.megatron.read import modelscope
+from zero2hf.formats.megatron.read.reader import main_dtype
+from zero2hf.formats.megatron.state import State
+from zero2hf.formats.megatron.write.passthrough import ZipBuilder
+from zero2hf.libraries.transformers import config as config_edits
+from zero2hf.models.hf_model import HfModel
+from zero2hf.notes import Notes
+from zero2hf.options import Options
+from zero2hf.tensors import DType, LazyTensor
+
+_CONFIG = "config.json"
+_WEIGHTS_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors", ".ckpt")
+_NEW_CONFIGURATION = {
+    "framework": "pytorch",
+    "task": "text-generation",
+    "model": {"type": modelscope.MODEL_TYPE},
+    "pipeline": {"type": "gpt3-generation"},
+}
+
+
+def _with_tp(configuration: dict[str, Any], tp: int) -> bytes:
+    """A run's TP must be a multiple of the checkpoint's, so the run's settings follow."""
+    sizes = ("checkpoint_tensor_model_parallel_size", "tensor_model_parallel_size", "world_size")
+    updated = configuration | {"megatron": (configuration.get("megatron") or {}) | dict.fromkeys(sizes, tp)}
+    if model := configuration.get("model"):  # where older releases keep them
+        updated["model"] = model | {key: tp for key in ("world_size", "model_parallel_size") if key in model}
+    return config_edits.to_bytes(updated)
+
+
+def _with_dtype(config: dict[str, Any], dtype: DType) -> bytes:
+    return config_edits.to_bytes(config | {"fp16": dtype.name == "float16", "bf16": dtype.name == "bfloat16"})
+
+
+def _rank_files(tensors: dict[str, LazyTensor], heads: int | None, tp: int, wrapped: bool) -> list[FileLayout]:
+    try:
+        rules = {name: cuts.cut_of(name, tensors, False) if tp > 1 else None for name in tensors}
+    except ValueError as error:
+        raise ModelError(f"The model cannot be cut: {error}. Use --tp 1.") from error
+    lengths = {f"{modelscope.key_of(n)}, with a width": cut.length(tensors[n]) for n, cut in rules.items() if cut}
+    require_divisor("--tp", tp, ({"num_attention_heads": heads} if heads else {}) | lengths)
+    files = []
+    for rank in range(tp):
+        file, state_dict = ZipBuilder(), {}
+        for name, cut in rules.items():
+            key = modelscope.key_of(name)
+            state_dict[key] = file.tensor(key, cut.sliced(tensors[name], rank, tp) if cut else tensors[name])
+        files.append(file.layout({folders.WRAPPER: state_dict} if wrapped else state_dict))
+    return files
+
+
+def _plan(tensors: dict[str, LazyTensor], ranks: list[FileLayout], prefix: str, beside: dict[str, bytes]) -> Plan:
+    return Plan(
+        format="modelscope",
+        family="gpt2",
+        dtype=main_dtype(tensors.values()),
+        layout=Layout(len(ranks)),
+        layers_per_stage=(len(names.layers_in(tensors)),),
+        files={prefix + folders.rank_file(rank): file for rank, file in enumerate(ranks)}
+        | {name: FileLayout.of_bytes(data) for name, data in beside.items()},
+        entry=prefix + folders.rank_file(0),
+        stale=folders.PATTERNS,
+        rivals=(folders.CONFIGURATION,),
+        mapping={modelscope.key_of(name): tuple(BUILT_IN["gpt2"].parts_of(name)) for name in tensors},
+        etp=len(ranks),
+    )
+
+
+def plan_modelscope(state: State, where: Path, request: LayoutRequest, options: Options, notes: Notes) -> Plan:
+    """From another ModelScope checkpoint, whose arrangement it keeps."""
+    request.allow_only("modelscope", "tp")
+    tp, root, heads = request.tp or state.layout.tp, folders.root_of(where), state.args.get("num_attention_heads")
+    if not heads and state.layout.tp % tp:
+        notes.warn(f"There is no {_CONFIG}, so it was not checked that --tp divides the heads. --config names one.")
+    ranks = _rank_files(state.tensors, heads, tp, folders.WRAPPER in as_mapping(state.common.value))
+    small = (name for name in list_folder(root) if not name.endswith(_WEIGHTS_SUFFIXES))
+    beside = {name: read_small(root / name) for name in small if os.path.isfile(root / name)}
+    if folders.CONFIGURATION in beside:
+        with blaming(root / folders.CONFIGURATION):
+            beside[folders.CONFIGURATION] = _with_tp(read_json(root / folders.CONFIGURATION), tp)
+    if options.dtype and _CONFIG in beside:
+        beside[_CONFIG] = _with_dtype(read_json(root / _CONFIG), options.dtype)
+    return _plan(state.tensors, ranks, "" if root == where else f"{folders.SUBFOLDER}/", beside)
+
+
+def not_gpt3(where: Path) -> ModelError:
+    return ModelError(
+        f"ModelScope's GPT-3 is a GPT-2 with a tied output, which the model in {where} is not. "
+        "Use --format torch or torch_dist."
+    )
+
+
+def plan_modelscope_of_model(source: HfModel, request: LayoutRequest, options: Options, notes: Notes) -> Plan:
+    request.allow_only("modelscope", "tp")
+    if source.document.get("model_type") != "gpt2" or not source.document.get("tie_word_embeddings", True):
+        raise not_gpt3(source.where)
+    model, tp = to_megatron(source, options, notes), request.tp or 1
+    config = {key: model.args[name] for key, (name, _) in modelscope.SETTINGS.items() if name in model.args}
+    if isinstance(end := source.document.get("eos_token_id"), int):
+        config["eod_id"] = end
+    beside = {
+        **source.files,
+        _CONFIG: _with_dtype({"model_type": modelscope.MODEL_TYPE} | config, model.dtype),
+        folders.CONFIGURATION: _with_tp(_NEW_CONFIGURATION, tp),
+    }
+    ranks = _rank_files(model.tensors, model.args["num_attention_heads"], tp, wrapped=False)
+    return _plan(model.tensors, ranks, f"{folders.SUBFOLDER}/", beside)

@@ -1,0 +1,115 @@
+"""How the output is spread over ranks: from the user's request and the source, checked against the model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from zero2hf import limits
+from zero2hf.core.parallel import require_divisor
+from zero2hf.core.plan import LayoutRequest
+from zero2hf.errors import ModelError, UsageError
+from zero2hf.formats.megatron import cuts, names
+from zero2hf.formats.megatron.arguments import Args
+from zero2hf.formats.megatron.folders import Layout
+from zero2hf.formats.megatron.state import State
+
+_UNEVEN = "Or give each stage's layers with --num-layers-per-pp-rank."
+
+
+@dataclass(frozen=True)
+class RankGrid:
+    layout: Layout
+    expert_tp: int
+    layers_per_stage: tuple[int, ...]  # in the order of the layers, virtual stages included
+
+    @property
+    def vpp(self) -> int:
+        return len(self.layers_per_stage) // self.layout.pp
+
+    def ranks_of_a_stage(self) -> Iterator[tuple[int, int]]:
+        """The tensor and expert ranks that occur together. Attention and experts count the same processes."""
+        processes = range(math.lcm(self.layout.tp, self.expert_tp * self.layout.ep))
+        pairs = {(process % self.layout.tp, process // self.expert_tp % self.layout.ep) for process in processes}
+        return iter(sorted(pairs, key=lambda pair: pair[::-1]))
+
+
+def _listed_stages(counts: tuple[int, ...], pp: int, vpp: int | None, layers: int) -> tuple[int, ...]:
+    if sum(counts) != layers:
+        raise UsageError(f"--num-layers-per-pp-rank adds up to {sum(counts)}, but the model has {layers} layers.")
+    vpp = vpp or 1
+    if len(counts) == pp * vpp:
+        return counts
+    if len(counts) != pp:
+        virtual = f", or {pp * vpp}, one for each virtual stage" if vpp > 1 else ""
+        raise UsageError(f"--num-layers-per-pp-rank has {len(counts)} numbers. At --pp {pp}, give {pp}{virtual}.")
+    each_virtual_stage = "Or give a number for each virtual stage."
+    require_divisor("--vpp", vpp, {f"layers on stage {s}": n for s, n in enumerate(counts) if n}, each_virtual_stage)
+    return tuple(count // vpp for count in counts) * vpp
+
+
+def _stages(state: State, request: LayoutRequest, layers: int) -> tuple[int, tuple[int, ...]]:
+    had, listed = state.layers_per_stage, request.num_layers_per_pp_rank
+    had_vpp = len(had) // state.layout.pp if had else 1
+    if listed:
+        pp = request.pp or max(1, len(listed) // (request.vpp or 1))
+        return pp, _listed_stages(tuple(listed), pp, request.vpp, layers)
+    pp = request.pp or state.layout.pp
+    vpp = request.vpp or (had_vpp if pp > 1 else 1)
+    if had and (pp, vpp) == (state.layout.pp, had_vpp):
+        return pp, had
+    require_divisor("--pp", pp, {"num_layers": layers}, _UNEVEN)
+    require_divisor("--vpp", vpp, {"layers for each stage": layers // pp}, _UNEVEN)
+    return pp, (layers // (pp * vpp),) * (pp * vpp)
+
+
+def _cut_lengths(state: State, args: Args, layer_spec: str) -> tuple[dict[str, int], dict[str, int]]:
+    """What TP must divide, and what expert TP must."""
+    dense = {name: args[name] for name in ("num_attention_heads",) if args.get(name)}
+    vocabulary = names.vocabulary_in(state.tensors)
+    experts: dict[str, int] = {}
+    for name, tensor in state.tensors.items():
+        has_rule = name not in vocabulary and cuts.kind_of(name, state.tensors)
+        if has_rule and (cut := cuts.cut_of(name, state.tensors, whole_latents=layer_spec == "te")):
+            lengths = experts if names.EXPERT.fullmatch(name) else dense
+            lengths[f"{names.with_prefix(name, state.multimodal)}, with a width"] = cut.length(tensor)
+    return dense, experts
+
+
+def _require_fit(grid: RankGrid, state: State, args: Args, layer_spec: str) -> None:
+    tp, pp, ep = grid.layout
+    if grid.vpp > 1 and pp == 1:
+        raise UsageError("Virtual stages need a pipeline. Raise --pp, or leave out --vpp.")
+    if ep > 1 and not args.get("num_experts"):
+        raise UsageError("The model has no experts, so --ep must be 1.")
+    require_divisor("--ep", ep, {"num_experts": args.get("num_experts") or 1})
+    if max(tp, grid.expert_tp) == 1:
+        return
+    try:
+        dense, experts = _cut_lengths(state, args, layer_spec)
+    except ValueError as error:
+        raise ModelError(f"The model cannot be cut: {error}. Use --tp 1.") from error
+    groups = args.get("num_query_groups") or 1  # at a multiple of them, Megatron cuts inside a group
+    if grid.expert_tp == tp:
+        require_divisor("--tp", tp, dense | experts, "--etp cuts the experts otherwise." if experts else "", groups)
+    else:
+        require_divisor("--tp", tp, dense, groups=groups)
+        require_divisor("--etp", grid.expert_tp, experts)
+
+
+def choose_grid(state: State, args: Args, request: LayoutRequest, layer_spec: str) -> RankGrid:
+    """`args` are the source's, as `normalized_args` gives them."""
+    if max(request.tp or 1, request.pp or 1, request.ep or 1, request.etp or 1, request.vpp or 1) > limits.RANKS:
+        raise UsageError(f"No parallel size can exceed {limits.RANKS:,}. Give a smaller one.")
+    pp, layers_per_stage = _stages(state, request, len(names.layers_in(state.tensors)))
+    tp = request.tp or state.layout.tp
+    if not args.get("num_experts") and request.etp not in (None, 1, tp):
+        raise UsageError("The model has no experts, so --etp does not apply. Leave it out.")
+    # Megatron's default follows TP, and so does ours unless the source had departed from it.
+    expert_tp = request.etp or (tp if state.expert_tp == state.layout.tp else state.expert_tp)
+    grid = RankGrid(
+        Layout(tp, pp, request.ep or state.layout.ep), expert_tp if args.get("num_experts") else tp, layers_per_stage
+    )
+    _require_fit(grid, state, args, layer_spec)
+    return grid

@@ -1,0 +1,1 @@
+"""vLLM's `sharded_state` files, which are written and never read."""

@@ -1,0 +1,1 @@
+"""The libraries that load an export, and so say what it must hold."""

@@ -1,0 +1,111 @@
+"""The files besides the weights that make a folder loadable: tokenizer, processor, chat template, code."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from fnmatch import fnmatch
+from pathlib import Path
+
+from zero2hf.filesystems.files import is_plain_name, list_folder, read_small
+
+# A tokenizer's files belong together, so they all come from one folder.
+_TOKENIZER = (
+    "tokenizer*.json",
+    "tokenizer.model*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "*vocab*.json",
+    "vocab*.txt",
+    "merges.txt",
+    "tekken.json",
+    "normalizer.json",
+    "emoji.json",
+    "dict.txt",
+    "bpe.codes",
+    "*.model",
+    "*.spm",
+    "*.tiktoken",
+    "*.tokenizer",
+)
+_TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
+_SINGLES = (
+    "generation_config.json",
+    "*processor_config.json",
+    "audio_tokenizer_config.json",
+    "*_tokenizer/*",
+)
+HUB_PATTERNS = ("config.json", *_TOKENIZER, *_TEMPLATES, *_SINGLES)
+
+
+def _matching(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    names = list_folder(folder) if os.path.isdir(folder) else []
+    for pattern in patterns:
+        outer, _, inner = pattern.partition("/")
+        for name in (name for name in names if fnmatch(name, outer)):
+            if inner:
+                found |= {f"{name}/{key}": path for key, path in _matching(folder / name, [inner]).items()}
+            elif os.path.isfile(folder / name):
+                found[name] = folder / name
+    return found
+
+
+def _content(path: Path) -> bytes:
+    data = read_small(path)
+    return data.removeprefix(codecs.BOM_UTF8) if path.suffix == ".json" else data  # loaders choke on the mark
+
+
+def collect_side_files(folders: Sequence[Path]) -> dict[str, bytes]:
+    """From the first of `folders` that has each."""
+    paths: dict[str, Path] = {}
+    for folder in reversed(folders):
+        paths |= _matching(folder, _SINGLES)
+    for folder in folders:
+        if tokenizer := _matching(folder, _TOKENIZER):
+            paths |= tokenizer | _matching(folder, _TEMPLATES)
+            break
+    else:
+        paths |= next(filter(None, (_matching(folder, _TEMPLATES) for folder in folders)), {})
+    return {name: _content(path) for name, path in sorted(paths.items())}
+
+
+def has_tokenizer(files: Iterable[str]) -> bool:
+    return any(fnmatch(name, pattern) for name in files for pattern in (*_TOKENIZER, "*processor_config.json"))
+
+
+def _auto_map_modules(files: dict[str, bytes]) -> Iterator[str]:
+    for name, content in files.items():
+        if name.endswith("config.json") and b"auto_map" in content:
+            references = json.dumps(json.loads(content).get("auto_map"))
+            yield from re.findall(r'"(\w+)\.\w+"', references)  # those with `repo--` stay on the Hub
+
+
+def collect_code(files: dict[str, bytes], folders: Sequence[Path]) -> dict[str, bytes]:
+    """The modules that the configs among `files` name, and all that those import beside themselves."""
+    code: dict[str, bytes] = {}
+    pending = list(_auto_map_modules(files))
+    while pending:
+        name = f"{pending.pop()}.py"
+        path = next((folder / name for folder in folders if os.path.isfile(folder / name)), None)
+        if path and name not in code and is_plain_name(name):
+            code[name] = read_small(path)
+            text = code[name].decode("utf-8", "replace")
+            pending += re.findall(r"^\s*from\s+\.(\w+)\s+import", text, re.MULTILINE)
+            for names in re.findall(r"^\s*from\s+\.\s+import\s+(.+)", text, re.MULTILINE):
+                pending += re.findall(r"\w+", names)
+    return code
+
+
+def count_tokens(files: Mapping[str, bytes]) -> int:
+    """One more than the highest id of a token that was added to the tokenizer among `files`; 0 if none was."""
+    ids = [-1]
+    with suppress(ValueError, TypeError, LookupError, AttributeError):
+        ids += json.loads(files.get("added_tokens.json", "{}")).values()
+        ids += map(int, json.loads(files.get("tokenizer_config.json", "{}")).get("added_tokens_decoder", ()))
+        ids += (token["id"] for token in json.loads(files.get("tokenizer.json", "{}")).get("added_tokens", ()))
+    return 1 + max(number for number in ids if isinstance(number, int))

@@ -1,0 +1,1 @@
+"""transformers, asked on the meta device."""

@@ -1,0 +1,121 @@
+"""Which transformers classes a config can stand for. Foreign code runs only when the user asks."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from zero2hf.errors import ModelError
+from zero2hf.libraries.transformers import internals
+
+_TASKS = {
+    "CAUSAL_LM": "CAUSAL_LM",
+    "SEQ_2_SEQ_LM": "SEQ_TO_SEQ_CAUSAL_LM",
+    "SEQ_CLS": "SEQUENCE_CLASSIFICATION",
+    "TOKEN_CLS": "TOKEN_CLASSIFICATION",
+    "QUESTION_ANS": "QUESTION_ANSWERING",
+}
+
+
+@dataclass(frozen=True)
+class Classes:
+    config_class: Any
+    declared: Any | None  # what the config, or an adapter's task, names
+    others: Sequence[str]  # the rest of the model type, by name: importing one is not free
+
+    def alternatives(self) -> Iterator[Any]:
+        for name in self.others:
+            if (found := getattr(transformers, name, None)) and found is not self.declared:
+                yield found
+
+
+def import_modules(names: Sequence[str]) -> None:
+    """Like `python -m`, this looks in the working folder too."""
+    for name in names:
+        folder, module = os.path.split(os.path.abspath(name[:-3])) if name.endswith(".py") else (os.getcwd(), name)
+        sys.path.insert(0, folder)
+        try:
+            importlib.invalidate_caches()
+            importlib.import_module(module)
+        except Exception as error:
+            raise ModelError(f"--import {name} failed: {error!r}. Check the name and PYTHONPATH.") from error
+        finally:
+            sys.path.remove(folder)
+
+
+def _subclasses(parent: Any) -> Iterator[Any]:
+    for child in parent.__subclasses__():
+        yield child
+        yield from _subclasses(child)
+
+
+def _imported(name: str | None, model_type: str) -> Any | None:
+    found = [
+        cls
+        for cls in _subclasses(transformers.PreTrainedModel)
+        if cls.__name__ == name
+        and not cls.__module__.startswith(("transformers.", "transformers_modules."))
+        and getattr(cls.config_class, "model_type", None) == model_type
+    ]
+    return found[-1] if found else None
+
+
+def _remote(auto_map: dict[str, str], name: str | None, folders: Sequence[Path]) -> Classes | None:
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+    def load(reference: str) -> Any:
+        file = f"{reference.rpartition('.')[0]}.py"
+        folder = next((folder for folder in folders if os.path.exists(folder / file)), folders[0])
+        try:
+            return get_class_from_dynamic_module(reference, str(folder))
+        except Exception as error:
+            raise ModelError(
+                f"The code for {reference} cannot be loaded from {folder}: {error!r}. "
+                "Pass --config with the folder that has it, or --no-model-check."
+            ) from error
+
+    references = {reference for key, reference in auto_map.items() if key.startswith("AutoModel")}
+    named = {reference for reference in references if reference.endswith(f".{name}")} or references
+    if len(named) > 1:
+        raise ModelError(f"config.json in {folders[0]} does not say which class was trained. Set its architectures.")
+    if not named:
+        return None
+    model_class = load(named.pop())
+    config_class = load(auto_map["AutoConfig"]) if "AutoConfig" in auto_map else model_class.config_class
+    return Classes(config_class, model_class, ())
+
+
+def find_classes(
+    document: dict[str, Any], code_folders: Sequence[Path], imported: bool, adapter_config: dict[str, Any]
+) -> Classes | None:
+    """`None` for a model type that nothing installed knows. Code is run only from `code_folders`."""
+    model_type = str(document.get("model_type"))
+    name = next((str(name) for name in document.get("architectures") or ()), None)
+    if code_folders and (remote := _remote(document.get("auto_map") or {}, name, code_folders)):
+        return remote
+    if imported and (custom := _imported(name, model_type)):
+        return Classes(custom.config_class, custom, ())
+    if model_type not in transformers.CONFIG_MAPPING:
+        return None
+    by_task = internals.class_names(model_type)
+    task = adapter_config.get("task_type")
+    wrapped = (adapter_config.get("auto_mapping") or {}).get("base_model_class")  # PEFT records it for want of a task
+    name = wrapped if any(wrapped in names for names in by_task.values()) else name
+    for_task = by_task.get(_TASKS[task], []) if task in _TASKS else []
+    # An adapter that brings a head outranks the config, which is the base model's.
+    if for_task and name not in for_task and (name is None or task in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")):
+        name = for_task[0]
+    declared = getattr(transformers, name or "_", None) or getattr(
+        transformers, (name or "_").removeprefix("FSDP"), None
+    )
+    others = list(dict.fromkeys(other for names in by_task.values() for other in names))
+    if not isinstance(declared, type) or not issubclass(declared, transformers.PreTrainedModel):
+        declared = None
+    return Classes(transformers.CONFIG_MAPPING[model_type], declared, others) if declared or others else None

@@ -1,0 +1,162 @@
+"""A transformers model on the meta device: which tensors must exist, and how they are loaded and saved."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from zero2hf.core.model import Tensors
+from zero2hf.errors import Error, ModelError
+from zero2hf.libraries.transformers import config as config_edits
+from zero2hf.libraries.transformers import internals
+from zero2hf.libraries.transformers.config import Document
+from zero2hf.libraries.transformers.tracing import Trace
+from zero2hf.tensors import FLOAT32, DType, LazyTensor, Shape, cast
+from zero2hf.tensors.origin import origin_of
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """What transformers says about running a model does not concern one that is never run."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+class Skeleton:
+    def __init__(self, model_class: Any, config_class: Any, document: Document, dtype: DType, origin: Path) -> None:
+        self.model_class, self._config_class = model_class, config_class
+        self.dtype, self.origin = dtype, origin
+        self.name: str = model_class.__name__
+        with self._asking_transformers("build"):
+            self.document = config_edits.with_dtype(document, dtype) | {"architectures": [self.name]}
+            if not internals.CONVERTS_ON_LOAD:
+                self.document = config_edits.with_legacy_rope(self.document)
+            self.model = self.build()
+            self.conversions = internals.conversions(self.model)
+        # Tens of thousands of experts are asked about and traced several times, at seconds each time.
+        self.target = cache(self.conversions.target)
+        self._last_load: tuple[dict[str, LazyTensor], dict[str, LazyTensor]] | None = None
+        self._meta = self.model.state_dict(keep_vars=True)
+        self.shapes: dict[str, Shape] = {name: tuple(tensor.shape) for name, tensor in self._meta.items()}
+        self.buffers = {name for name, _ in self.model.named_buffers(remove_duplicate=False)}
+        self.modules = {name for name, _ in self.model.named_modules(remove_duplicate=False)}
+        never_saved = internals.never_saved(self.model)
+        self.required = [name for name in self.shapes if name not in never_saved]
+        by_identity: dict[int, list[str]] = {}
+        for name, tensor in self._meta.items():
+            by_identity.setdefault(id(tensor), []).append(name)
+        self.ties = [names for names in by_identity.values() if len(names) > 1]
+
+    @contextmanager
+    def _asking_transformers(self, to: str) -> Iterator[None]:
+        try:
+            with quietly():
+                yield
+        except Error:
+            raise
+        except Exception as error:
+            raise ModelError(
+                f"transformers {transformers.__version__} cannot {to} {self.name} as {self.origin} describes it: "
+                f"{error!r:.300}. Check that config, or pass another with --config. For a DeepSpeed checkpoint, "
+                "--no-model-check keeps the training names."
+            ) from error
+
+    def make_config(self) -> Any:
+        config = self._config_class.from_dict(config_edits.as_arguments(self.document))
+        for key in config.sub_configs:
+            if (section := getattr(config, key, None)) is not None:
+                section.dtype = self.dtype.as_torch
+        return config
+
+    def build(self) -> Any:
+        return internals.build_on_meta(self.model_class, self.make_config(), self.dtype.as_torch)
+
+    def with_document(self, document: Document) -> Skeleton:
+        return Skeleton(self.model_class, self._config_class, document, self.dtype, self.origin)
+
+    @property
+    def vocabulary(self) -> int | None:
+        size: int | None = getattr(self.model.config.get_text_config(), "vocab_size", None)
+        return size
+
+    @property
+    def is_from_newer_release(self) -> bool:
+        return not internals.CONVERTS_ON_LOAD and str(self.document.get("transformers_version")).startswith("5.")
+
+    @property
+    def tie_changes_forward(self) -> bool:
+        """T5 and its kin scale their output by whether the config says tied."""
+        return "tie_word_embeddings" in inspect.getsource(self.model_class.forward)
+
+    def load(self, saved: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+        """What `from_pretrained` would make of tensors under saved names. Those without a place are left out."""
+        if self._last_load is None or self._last_load[0] != saved:
+            trace = Trace()
+            stand_ins = {name: trace.stand_in(tensor, self.dtype.as_torch) for name, tensor in saved.items()}
+            with self._asking_transformers("fit the tensors into"), trace:
+                loaded = self.conversions.load(stand_ins)
+            self._last_load = dict(saved), {name: trace.lazy(meta) for name, meta in loaded.items()}
+        return dict(self._last_load[1])
+
+    def with_ties(self, loaded: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+        """Add the tied names that a saved model leaves out."""
+        for tie in self.ties:
+            if present := next(filter(loaded.__contains__, tie), None):
+                loaded = dict.fromkeys(tie, loaded[present]) | loaded
+        return loaded
+
+    def _without_tied_copies(self, tensors: Mapping[str, LazyTensor]) -> list[str]:
+        """The config alone proves no tie: a name goes only if the checkpoint shares it too."""
+        patterns, dropped = internals.tied_patterns(self.model), set()
+        for tie in self.ties:
+            for tensor in {tensors[name] for name in tie if name in self.required}:
+                same = sorted(name for name in tie if name in self.required and tensors[name] is tensor)
+                listed = [name for name in same if any(re.search(pattern, name) for pattern in patterns)]
+                dropped.update(listed[: len(same) - 1])
+        return [name for name in self.required if name not in dropped]
+
+    def save(self, tensors: Mapping[str, LazyTensor], like: Collection[str], only: bool) -> Tensors:
+        """What `save_pretrained` would write. `like` and `only` are as for `Renamer.save`."""
+        trace, in_fp32 = Trace(), internals.kept_in_fp32(self.model, self.dtype.as_torch)
+        stand_ins = {}
+        for name in self._without_tied_copies(tensors):
+            wide = in_fp32(name) and self._meta[name].is_floating_point()
+            stand_ins[name] = trace.stand_in(tensors[name], FLOAT32.as_torch if wide else self._meta[name].dtype)
+        with self._asking_transformers("save"), trace:
+            saved = self.conversions.save(stand_ins, like, only)
+        sources = {name: origin_of(trace.lazy(meta)) for name, meta in saved.items()}
+        buffers = {tensors[name] for name in self.buffers if name in tensors}
+        return Tensors(
+            {name: cast(sources[name], DType.of(meta.dtype)) for name, meta in saved.items()},
+            buffers={name for name, source in sources.items() if source in buffers},
+            bundles={name: internals.storage_identity(meta) for name, meta in saved.items()},
+        )
+
+    def ignores(self, name: str) -> bool:
+        """Whether the class expects saved models to hold this tensor, and has no use for it."""
+        return internals.ignored_on_load(self.model, name)
+
+    def holds_floats(self, name: str) -> bool:
+        floating: bool = self._meta[name].is_floating_point()
+        return floating
+
+    def generation_config(self) -> bytes | None:
+        if not self.model.can_generate() or self.model.generation_config is None:
+            return None
+        with quietly():
+            text: str = self.model.generation_config.to_json_string(use_diff=True)
+        return text.encode()

@@ -1,0 +1,147 @@
+"""Fits a checkpoint's tensors to a transformers class: which has which place, and at what sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from itertools import permutations
+
+from zero2hf.core.checkpoint import Role
+from zero2hf.errors import ModelError
+from zero2hf.libraries.transformers import config as config_edits
+from zero2hf.libraries.transformers.skeleton import Skeleton
+from zero2hf.models.training_names import SplitWeights
+from zero2hf.notes import Notes
+from zero2hf.tensors import LazyTensor, Shape
+from zero2hf.text import some
+
+
+@dataclass
+class Fit:
+    skeleton: Skeleton
+    parts: SplitWeights
+    may_lack_frozen: bool
+    resized: bool = False
+
+    def __post_init__(self) -> None:
+        self.direct: dict[str, str] = {}  # training name to the model's
+        self.converted: list[str] = []  # named as another release of transformers would
+        self.strays: list[str] = []
+        shapes, backbone = self.skeleton.shapes, f"{self.skeleton.model.base_model_prefix}."
+        taken = {None, *self.parts.base.keys() & shapes}
+        for name, weight in self.parts.base.items():
+            # A trained backbone lacks the prefix that it has inside a model with a head.
+            own = name if name in shapes or backbone + name in self.parts.base else backbone + name
+            transposed = weight.tensor and own in shapes and _is_transposed(weight.tensor.shape, shapes[own])
+            if own in shapes and not transposed:
+                self.direct[name] = own
+            elif transposed or self.skeleton.target(name) not in taken:
+                self.converted.append(name)
+            else:
+                self.strays.append(name)
+
+    def place(self, tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+        """`tensors`, which have training names, under the model's names."""
+        converted = self.skeleton.load({name: tensors[name] for name in self.converted if name in tensors})
+        return converted | {own: tensors[name] for name, own in self.direct.items() if name in tensors}
+
+    def model_name(self, name: str) -> str | None:
+        """For a training name that is one whole tensor of the model."""
+        renamed = self.direct.get(name) or (name if name in self.skeleton.shapes else None)
+        renamed = renamed or self.skeleton.conversions.renamed(name)
+        return renamed if renamed in self.skeleton.shapes else None
+
+    def _holds(self, module: str) -> bool:
+        """Whether an adapter on `module` finds it when loaded: under that name, or one that PEFT converts."""
+        if module in self.skeleton.modules:
+            return True
+        target, backbone = self.skeleton.target(f"{module}.weight"), self.skeleton.model.base_model_prefix
+        return target is not None and target.removeprefix(f"{backbone}.") != f"{module}.weight".removeprefix(
+            f"{backbone}."
+        )
+
+    def has_own_names(self, modules: Collection[str]) -> bool:
+        """Whether this release of transformers names the model, and `modules` in it, as training did."""
+        if lost := sorted(name for name in modules if not self._holds(name)):
+            raise ModelError(
+                f"The adapter sits on {some(lost)}, which {self.skeleton.name} lacks as {self.skeleton.origin} "
+                "describes it. Check --config and --prefix, or pass --no-model-check."
+            )
+        return self.skeleton.modules.issuperset(modules) and not self.converted
+
+    def twins(self, own: Collection[str]) -> Iterator[tuple[str, str]]:
+        """Names that the checkpoint lacks, each with one in `own` that may be the same tensor.
+
+        A checkpoint records its ties. So where frozen weights were left out, a trained tensor is not the
+        twin of a name that is simply absent, whatever the config says: that one was frozen, and apart.
+        """
+        trained = {self.model_name(name) for name, weight in self.parts.base.items() if weight.role is Role.TRAINED}
+        for tie in self.skeleton.ties:
+            for name, twin in permutations(tie, 2):
+                if name not in own and twin in own and not (self.may_lack_frozen and twin in trained):
+                    yield name, twin
+
+    def unfilled(self) -> list[str]:
+        """What the model needs and the checkpoint has no values for."""
+        have = set(self.place(self.parts.tensors))
+        have.update([name for name, _ in self.twins(have)])
+        return [name for name in self.skeleton.required if name not in have]
+
+    def observed_shapes(self) -> Iterator[tuple[str, Shape]]:
+        for name, tensor in self.place(self.parts.tensors).items():
+            yield name, tensor.shape
+        for tensors in self.parts.adapters.values():
+            for parsed, weight in tensors.items():
+                whole = parsed.attribute == "modules_to_save" and self.model_name(parsed.module + parsed.rest)
+                if whole and weight.tensor:
+                    yield whole, weight.tensor.shape
+
+    @property
+    def _adapted(self) -> set[str]:
+        return {name.module for name in self.parts.adapter_names if name.owner}
+
+    @property
+    def accounted(self) -> int:
+        return len(self.direct) + len(self.converted) + sum(map(self._holds, self._adapted))
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether no other class could fit better."""
+        everything = len(self.parts.base) + len(self.parts.outside) + len(self._adapted)
+        as_named = all(name == own for name, own in self.direct.items())
+        return self.accounted == everything and as_named and (self.may_lack_frozen or not self.unfilled())
+
+
+def _is_transposed(found: Shape, expected: Shape) -> bool:
+    return len(found) == 3 and found != expected and (found[0], found[2], found[1]) == expected
+
+
+def resize(fit: Fit, notes: Notes) -> Fit:
+    """Follow the tensors where training changed the vocabulary or the number of labels."""
+    fit = replace(fit)  # the trainer's own adapter file may have added tensors
+    skeleton = fit.skeleton
+    document, resized = skeleton.document, False
+    changes = {
+        (skeleton.shapes[name][0], shape[0])
+        for name, shape in fit.observed_shapes()
+        if shape and shape != skeleton.shapes[name] and shape[1:] == skeleton.shapes[name][1:]
+    }
+    remarks = []
+    for old, new in sorted(changes):
+        if old == skeleton.vocabulary:
+            document, resized = config_edits.with_vocabulary(document, old, new), True
+            remarks.append(f"The vocabulary was resized in training: the config now says {new}, not {old}.")
+        elif old == skeleton.model.config.num_labels and "Classification" in skeleton.name:
+            document = config_edits.with_labels(document, new)
+            remarks.append(f"The head has {new} labels, not {old}: the config now says so, with stock names.")
+    if remarks:
+        fit = replace(fit, skeleton=skeleton.with_document(document), resized=resized)
+    for name, shape in fit.observed_shapes():
+        if shape != fit.skeleton.shapes[name]:
+            raise ModelError(
+                f"{name} has the shape {shape} in the checkpoint, but {fit.skeleton.shapes[name]} by "
+                f"{skeleton.origin}. Pass --config with the config that training used, or --no-model-check."
+            )
+    for remark in remarks:
+        notes.warn(remark)
+    return fit

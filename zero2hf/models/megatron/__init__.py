@@ -1,1 +1,0 @@
-"""Megatron's tensors and arguments as a transformers model, and back."""

@@ -1,0 +1,1 @@
+"""PEFT's adapters: their configs, keys, checks and merging."""

@@ -1,1 +1,0 @@
-"""A Hugging Face model as the ranks of vLLM hold it."""

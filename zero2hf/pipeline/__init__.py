@@ -1,0 +1,1 @@
+"""The stages that every command is made of: load, compare, publish."""

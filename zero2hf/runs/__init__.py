@@ -1,0 +1,1 @@
+"""Finds the steps of a training run, and puts them in order."""

@@ -1,1 +1,0 @@
-"""Looks for every fault in a checkpoint or export, and for every difference between two."""
