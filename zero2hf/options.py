@@ -1,15 +1,15 @@
-"""The options of a conversion, checked once for the command line and for Python."""
+"""Every option, declared once for the command line and for Python, in one record for each part that takes any."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from decimal import Decimal
 from typing import Any
 
-from zero2hf.engine.pool import default_threads
+from zero2hf.engine.pool import THREADS
 from zero2hf.errors import UsageError
 from zero2hf.tensors import BFLOAT16, FLOAT16, FLOAT32, DType
 from zero2hf.text import flag_of
@@ -19,111 +19,259 @@ _DTYPES = {
     **dict.fromkeys(("fp16", "float16", "half"), FLOAT16),
     **dict.fromkeys(("fp32", "float32", "float"), FLOAT32),
 }
+
+
 _CONFLICTS = {
     "raw": ("merge_lora", "adapter_only", "no_model_check", "adapter", "adapter_dir", "adapter_dtype"),
     "merge_lora": ("adapter_only", "adapter_dir", "adapter_dtype"),
     "exclude_frozen_parameters": ("base",),
 }
+
+
 _MOST_THREADS = 1024
 
 
-def parse_dtype(name: str, value: object) -> DType | None:
+def _dtype(value: object) -> DType | None:
     text = str(value).lower().removeprefix("torch.")
-    if value is not None and text != "auto" and text not in _DTYPES:
-        raise UsageError(f"{flag_of(name)} cannot be '{value}'. Use auto, bf16, fp16 or fp32.")
+    if text != "auto" and text not in _DTYPES:
+        raise ValueError("Use auto, bf16, fp16 or fp32.")
     return _DTYPES.get(text)
 
 
-def _parse_size(value: object) -> int:
+def _size(value: object) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?)B|B)?", str(value).strip().upper())
     if match:
         power = " KMGT".index(match[2] or " ")
         if nbytes := int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power):
             return nbytes
-    raise UsageError(f"--max-shard-size cannot be '{value}'. Give a size such as 5GB, 500MiB or a number of bytes.")
+    raise ValueError("Give a size such as 5GB, 500MiB or a number of bytes.")
 
 
-def parse_threads(value: object) -> int:
-    if value is None:
-        return default_threads()
-    if not isinstance(value, int) or value < 1:
-        raise UsageError(f"--num-proc cannot be {value}. Give a number of threads, 1 or more.")
-    return min(value, _MOST_THREADS)
+def _is_count(value: object, least: int) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= least
 
 
-def parse_many(value: Any) -> tuple[str, ...]:
-    several = [value] if isinstance(value, (str, os.PathLike)) else value or ()
-    return tuple(os.fspath(item) for item in several)
+def _count(value: Any) -> Any:
+    if not _is_count(value, 1):
+        raise ValueError("Give a whole number, 1 or more.")
+    return value
+
+
+def _threads(value: Any) -> Any:
+    return min(_count(value), _MOST_THREADS)
+
+
+def _layer_counts(value: Any) -> tuple[int, ...]:
+    if not (isinstance(value, Sequence) and value and all(_is_count(number, 0) for number in value)):
+        raise ValueError("Give each stage's number of layers.")
+    return tuple(value)
+
+
+def _several(value: Any) -> tuple[str, ...]:
+    values = [value] if isinstance(value, (str, os.PathLike)) else value
+    return tuple(str(os.fspath(each)) for each in values)
+
+
+def _prefix(value: str) -> str:
+    return value and value.removesuffix(".") + "."
 
 
 @dataclass(frozen=True)
-class Options:
-    """Each field is the long option of the same name; docs/commands.md describes them."""
+class Option:
+    """The declaration of an option. Its name is that of the field which carries it."""
 
-    dtype: DType | None = None
-    adapter_dtype: DType | None = None
-    max_shard_size: int = 5 * 10**9
-    format: str = "safetensors"
-    tag: str | None = None
-    also: tuple[str, ...] = ()
-    weights: str | None = None
-    config: str | None = None
-    base: str | None = None
-    family: str | None = None
-    vocab_size: int | None = None
-    adapter_config: str | None = None
-    adapter_dir: str | None = None
-    adapter: str | None = None
-    adapter_only: bool = False
-    merge_lora: bool = False
-    raw: bool = False
-    no_model_check: bool = False
-    exclude_frozen_parameters: bool = False
-    prefix: str | None = None
-    extra: tuple[str, ...] = ()
-    allow_nonfinite: bool = False
-    trust_remote_code: bool = False
-    imports: tuple[str, ...] = ()
-    num_proc: int = 1
-    distributed: bool = False
-    dry_run: bool = False
-    force: bool = False
-    quiet: bool = False
-    progress: bool = False
+    commands: tuple[str, ...]  # and functions, that take it
+    help: str | None  # None: for Python only
+    parse: Callable[[Any], Any]  # raises `ValueError` with the remedy
+    shown: str | None  # the default, in words
+    argparse: dict[str, Any]
+
+    def value_of(self, name: str, given: Any) -> Any:
+        try:
+            choices = self.argparse.get("choices")
+            if choices and given not in choices:
+                raise ValueError(f"Use one of: {', '.join(choices)}.")
+            return self.parse(given)
+        except ValueError as error:
+            spelled = f"'{given}'" if isinstance(given, str) else given
+            raise UsageError(f"{flag_of(name)} cannot be {spelled}. {error}") from None
+
+
+def option(
+    commands: str,
+    help: str | None,
+    default: Any = None,
+    parse: Callable[[Any], Any] = lambda value: value,
+    shown: str | None = None,
+    **argparse: Any,
+) -> Any:
+    """A field of an options record. A default of `False` makes a flag, and one of `()` a repeatable option."""
+    if default is False:
+        argparse["action"] = "store_true"
+    elif default == ():
+        argparse["action"], parse = "append", _several
+    elif parse in (_count, _threads, _layer_counts):
+        argparse |= {"type": int, "metavar": "N"}
+    return field(default=default, metadata={"option": Option(tuple(commands.split()), help, parse, shown, argparse)})
+
+
+_CONVERTING = "convert sweep verify"
+_MODELS = f"{_CONVERTING} reshard"
+_WRITING = "convert sweep reshard strip"
+_ALL = f"{_WRITING} verify inspect open_checkpoint"
+_ONE_CHECKPOINT = "convert reshard strip verify inspect open_checkpoint"
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    """source"""
+
+    tag: str | None = option(_ONE_CHECKPOINT, "the tag to read", shown="the one in `latest`", aliases=["-t"])
+    also: tuple[str, ...] = option(_ONE_CHECKPOINT, "another folder with ranks of the same save", (), metavar="DIR")
+    weights: str | None = option(
+        f"{_MODELS} open_checkpoint",
+        "the fp32 masters or the 16-bit copy",
+        shown="masters",
+        choices=("masters", "module"),
+    )
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """model"""
+
+    config: str | None = option(
+        f"{_MODELS} open_checkpoint",
+        "where config.json and the tokenizer are",
+        parse=os.fspath,
+        shown="near the checkpoint",
+        metavar="PATH_OR_ID",
+    )
+    base: str | None = option(
+        _MODELS,
+        "the same, and the source of frozen weights",
+        parse=os.fspath,
+        shown="the base that an adapter names",
+        metavar="PATH_OR_ID",
+        aliases=["--hf-dir"],
+    )
+    dtype: DType | None = option(
+        "convert sweep reshard open_checkpoint live", "auto, bf16, fp16 or fp32", parse=_dtype, shown="auto, as trained"
+    )
+    prefix: str | None = option(_MODELS, "which sub-module is the model", parse=_prefix, shown="detected", metavar="P")
+    extra: tuple[str, ...] = option(
+        "convert sweep reshard live", "trained tensors that are no part of the model", (), metavar="PATTERN"
+    )
+    family: str | None = option(
+        f"{_MODELS} live",
+        "Megatron: the model's family, or a JSON table for it",
+        parse=os.fspath,
+        shown="detected",
+        metavar="NAME_OR_FILE",
+    )
+    vocab_size: int | None = option(
+        f"{_MODELS} live", "Megatron: the number of tokens, without padding", parse=_count, shown="the config's"
+    )
+    no_model_check: bool = option(
+        _CONVERTING, "keep the training names, for a class that transformers lacks or knows differently", False
+    )
+    trust_remote_code: bool = option(_CONVERTING, "run the model's own code files, to check the tensors", False)
+    imports: tuple[str, ...] = option(f"{_MODELS} live", "a module that defines the model", (), metavar="MODULE")
+    raw: bool = option("convert sweep", "no model: the state dict under its training names", False)
+    exclude_frozen_parameters: bool = option("convert sweep", "only what was trained; implies --raw", False)
+
+    merge_lora: bool = option("convert sweep reshard", "one plain model with the adapter merged in", False)
+    adapter_only: bool = option("convert sweep", "the adapter without the model", False)
+    adapter: str | None = option(_CONVERTING, "only this one of several adapters", shown="all", metavar="NAME")
+    adapter_config: str | None = option(
+        _CONVERTING, "adapter_config.json or its folder", parse=os.fspath, shown="near the checkpoint", metavar="PATH"
+    )
+    adapter_dtype: DType | None = option(
+        "convert sweep", "of the adapter's tensors", parse=_dtype, shown="as PEFT saves them", metavar="DTYPE"
+    )
+    needs_model: bool = False  # set by a command that has no use for an adapter alone
+
+
+@dataclass(frozen=True)
+class OutputOptions:
+    """output"""
+
+    max_shard_size: int = option("convert sweep reshard", "of a weights file", 5 * 10**9, _size, "5GB", metavar="SIZE")
+    format: str = option(
+        "convert sweep", "of the weights files", "safetensors", shown="safetensors", choices=("safetensors", "bin")
+    )
+    adapter_dir: str | None = option(
+        "convert verify", "the adapter's folder", parse=os.fspath, shown="adapter/ in the model's", metavar="DIR"
+    )
+
+
+@dataclass(frozen=True)
+class LayoutRequest:
+    """layout (each defaults to a Megatron source's)"""
+
+    format: str | None = option("reshard", "torch_dist, torch, modelscope or vllm", shown="torch_dist", metavar="F")
+    layer_spec: str | None = option("reshard", "whose names the layers get", shown="te", choices=("te", "local"))
+    tp: int | None = option("reshard live", "tensor-parallel size", parse=_count, shown="1")
+    pp: int | None = option("reshard live", "pipeline-parallel size", parse=_count, shown="1")
+    ep: int | None = option("reshard live", "expert-parallel size", parse=_count, shown="1")
+    etp: int | None = option("reshard", "tensor-parallel size of the experts", parse=_count, shown="as --tp")
+    vpp: int | None = option("reshard", "virtual stages on each pipeline rank", parse=_count, shown="1")
+    num_layers_per_pp_rank: Sequence[int] | None = option(
+        "reshard live", "the layers of each stage", parse=_layer_counts, shown="equal stages", nargs="+"
+    )
+    padded_vocab_size: int | None = option("reshard", "rows of the embedding", parse=_count, shown="as Megatron pads")
+
+    def allow_only(self, file_format: str, *names: str) -> None:
+        """Refuse what a format has no use for. A size of 1 asks for nothing, so every format takes it."""
+        for name in (each.name for each in fields(self) if each.name not in ("format", *names)):
+            if getattr(self, name) not in (None, 1):
+                raise UsageError(f"{flag_of(name)} does not apply to the {file_format} format. Leave it out.")
+
+
+@dataclass(frozen=True)
+class GeneralOptions:
+    """general"""
+
+    dry_run: bool = option(_WRITING, "check and plan everything, but write nothing", False)
+    force: bool = option(_WRITING, "go ahead where something would be lost", False)
+    allow_nonfinite: bool = option(f"{_MODELS} live", "accept NaN and infinity instead of refusing them", False)
+    distributed: bool = option("convert reshard", "share the work among the processes of torchrun or srun", False)
+    num_proc: int = option(_ALL, "the most threads that stream", THREADS, _threads, str(THREADS))
+    quiet: bool = option(f"{_ALL} live", "print only warnings and errors", False)
+    progress: bool = option(_ALL, None, False)
 
     @property
     def shows_progress(self) -> bool:
         return self.progress and not self.quiet
 
+
+RECORDS = (SourceOptions, ModelOptions, OutputOptions, LayoutRequest, GeneralOptions)
+
+
+def declared(record: type, command: str) -> Iterator[tuple[str, Option]]:
+    """The options of a record that a command takes."""
+    for each in fields(record):
+        if "option" in each.metadata and command in each.metadata["option"].commands:
+            yield each.name, each.metadata["option"]
+
+
+@dataclass(frozen=True)
+class Options(SourceOptions, ModelOptions, OutputOptions, GeneralOptions):
     @staticmethod
-    def parse(given: Mapping[str, Any], allowed: Collection[str] | None = None) -> Options:
+    def parse(given: Mapping[str, Any], allowed: Any = None) -> Options:
         values = {name: value for name, value in given.items() if value is not None}
         if "hf_dir" in values:
             values.setdefault("base", values.pop("hf_dir"))
         if "safe_serialization" in values:
             values.setdefault("format", "safetensors" if values.pop("safe_serialization") else "bin")
-        if unknown := sorted(values.keys() - set(allowed or (field.name for field in fields(Options)))):
+        known = {each.name: each.metadata["option"] for each in fields(Options) if each.metadata}
+        if unknown := sorted(values.keys() - set(allowed or known)):
             raise UsageError(
                 f"There is no option '{unknown[0]}' here. See the function's docstring for those it takes."
             )
-        for name in values.keys() & {"dtype", "adapter_dtype"}:
-            values[name] = parse_dtype(name, values[name])
-        for name in values.keys() & {"config", "base", "family", "adapter_config", "adapter_dir"}:
-            values[name] = os.fspath(values[name])
-        for name in values.keys() & {"also", "extra", "imports"}:
-            values[name] = parse_many(values[name])
-        for name, choices in (("format", ("safetensors", "bin")), ("weights", ("masters", "module"))):
-            if values.get(name, choices[0]) not in choices:
-                raise UsageError(f"{flag_of(name)} cannot be '{values[name]}'. Use {' or '.join(choices)}.")
-        if not isinstance(tokens := values.get("vocab_size", 1), int) or tokens < 1:
-            raise UsageError(f"--vocab-size cannot be {tokens}. Give the number of tokens.")
-        if "max_shard_size" in values:
-            values["max_shard_size"] = _parse_size(values["max_shard_size"])
-        if values.get("prefix"):
-            values["prefix"] = values["prefix"].removesuffix(".") + "."
+        values = {name: known[name].value_of(name, value) for name, value in values.items()}
         if values.get("exclude_frozen_parameters"):
             values["raw"] = True
-        values["num_proc"] = parse_threads(values.get("num_proc"))
         for name, others in _CONFLICTS.items():
             if values.get(name) and (other := next(filter(values.get, others), None)):
                 raise UsageError(f"{flag_of(name)} and {flag_of(other)} do not go together. Leave one out.")

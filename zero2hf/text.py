@@ -13,7 +13,7 @@ def printable(text: str) -> str:
 
 
 def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--import" if name == "imports" else "--" + name.replace("_", "-")
 
 
 def some(names: Iterable[object], most: int = 3) -> str:

@@ -118,8 +118,8 @@ def test_a_dead_or_hung_process_fails_the_run_and_a_rerun_succeeds(case, tmp_pat
 
 
 def test_planning_may_outlast_the_timeout(case, tmp_path, out, monkeypatch):
-    case, assemble = case("z3-bf16-w2"), ModelBuilder.assemble
-    monkeypatch.setattr(ModelBuilder, "assemble", lambda *arguments: time.sleep(4) or assemble(*arguments))
+    case, assemble = case("z3-bf16-w2"), ModelBuilder.build
+    monkeypatch.setattr(ModelBuilder, "build", lambda *arguments: time.sleep(4) or assemble(*arguments))
     results = on_each([tmp_path] * 2, lambda rank: zero2hf.convert(case.checkpoint, out, raw=True, distributed=True), 3)
     assert [result.status for result in results] == ["converted"] * 2
 

@@ -14,9 +14,10 @@ import torch
 
 import zero2hf
 from tests.support import assert_same, bits, cast, count_in_flight, tensors_in
-from zero2hf.engine import pool, write_back
+from zero2hf.engine import pool
 from zero2hf.engine.memory import load_tensors
 from zero2hf.engine.reader import Reader
+from zero2hf.filesystems import write_back
 from zero2hf.filesystems.files import whole_file
 from zero2hf.tensors import FLOAT32, Striped, lazy
 

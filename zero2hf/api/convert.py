@@ -11,15 +11,16 @@ from typing import Any, Literal
 from zero2hf.api.together import alone_or_together
 from zero2hf.containers.hf_weights import EXTRA_FILE
 from zero2hf.engine.writer import WriteFiles
-from zero2hf.filesystems.files import absolute
+from zero2hf.filesystems.files import PathLike, absolute
 from zero2hf.formats.huggingface.loading_line import loading_line
 from zero2hf.formats.huggingface.target import destinations, lay_out, require_plain_in_own_folders
 from zero2hf.notes import Notes
 from zero2hf.options import Options
 from zero2hf.pipeline.head_start import likely_files
-from zero2hf.pipeline.load import PathLike, read_checkpoint
+from zero2hf.pipeline.load import read_checkpoint
 from zero2hf.pipeline.publish import Exporter
 from zero2hf.runs.locate import locate
+from zero2hf.transforms import cast_model
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def _convert(path: PathLike, output: Path | None, started: float, settings: Opti
         if not settings.distributed:
             dtype = settings.dtype or location.trainer.dtype or checkpoint.precision
             exporter.start_early(output or location.default_output, likely_files(checkpoint, dtype, settings))
-        assembly = assembler.assemble(checkpoint)
+        assembly = cast_model(assembler.build(checkpoint))
         where = destinations(assembly, location, output, settings)
         folders = lay_out(assembly, where, location, settings)
         had_work = exporter.export(folders, assembly)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 from collections import Counter
 from contextlib import suppress
@@ -12,14 +11,15 @@ from typing import Any, Literal
 
 from zero2hf.api.inspect_megatron import with_megatron
 from zero2hf.containers import hf_weights
-from zero2hf.core.checkpoint import Checkpoint, Role
+from zero2hf.core.checkpoint import Role
+from zero2hf.core.location import Location
 from zero2hf.core.manifest import Manifest
 from zero2hf.errors import CheckpointError, ModelError
-from zero2hf.filesystems.files import absolute, read_json
+from zero2hf.filesystems.files import PathLike, absolute, exists, read_json
 from zero2hf.formats.deepspeed.read.moments import bytes_by_use
 from zero2hf.formats.deepspeed.read.rank_files import RankFiles
 from zero2hf.formats.deepspeed.read.rank_set import RankSet
-from zero2hf.formats.deepspeed.read.reader import DeepSpeedReader
+from zero2hf.formats.deepspeed.read.reader import DeepSpeedCheckpoint, DeepSpeedReader
 from zero2hf.formats.huggingface.source import Export
 from zero2hf.formats.megatron.folders import TRACKER
 from zero2hf.formats.megatron.read.reader import read_megatron
@@ -30,10 +30,9 @@ from zero2hf.models.peft.configs import find_adapter_configs
 from zero2hf.models.training_names import TrainingNames, clean_names
 from zero2hf.notes import Notes
 from zero2hf.options import Options
-from zero2hf.pipeline.load import PathLike, find
+from zero2hf.pipeline.load import find
 from zero2hf.pipeline.replacing import is_hollow
 from zero2hf.runs.locate import is_finished, is_run, locate_also, steps_of_run, tags_in
-from zero2hf.runs.trainers import Location
 from zero2hf.tensors import FLOAT32
 
 
@@ -104,7 +103,7 @@ def _hollow_files(location: Location) -> tuple[Path, ...]:
     return tuple(entry for entry in entries if entry and is_hollow(entry))
 
 
-def _with_weights(report: Inspection, checkpoint: Checkpoint, hints: Hints, options: Options) -> Inspection:
+def _with_weights(report: Inspection, checkpoint: DeepSpeedCheckpoint, hints: Hints, options: Options) -> Inspection:
     location = checkpoint.location
     names = TrainingNames(clean_names(checkpoint.weights))
     parts = names.sort("", lambda name: False)
@@ -234,7 +233,7 @@ def inspect(path: PathLike, **options: Any) -> Inspection:
     folder = absolute(path)
     if settings.tag is None and is_run(folder):
         steps = tuple(replace(_inspect_checkpoint(step, settings), tensors=()) for step in steps_of_run(folder))
-        if not any(os.path.exists(folder / name) for name in ("latest", TRACKER)):
+        if not any(exists(folder / name) for name in ("latest", TRACKER)):
             usable = [step for step in steps if step.ok and step.finished]
             return Inspection("run", folder, next_command=usable[-1].next_command if usable else None, steps=steps)
         with suppress(CheckpointError):  # the folder stands for one tag too, as it does for `convert`

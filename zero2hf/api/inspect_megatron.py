@@ -37,8 +37,8 @@ def with_megatron(report: Inspection, checkpoint: MegatronCheckpoint, options: O
         needs += ["--family", "_OR_".join(family.model_type for family in families) or "FAMILY_JSON"]
     report = replace(
         report,
-        format=checkpoint.format,
-        ranks=checkpoint.ranks,
+        format="ModelScope GPT-3" if state.format == "modelscope" else f"Megatron {state.format}",
+        ranks=state.ranks,
         parallelism=state.layout._asdict(),
         step=checkpoint.step,
         precision=checkpoint.precision.name,

@@ -6,9 +6,8 @@ import weakref
 from collections.abc import Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from zero2hf.core.plan import LayoutRequest
 from zero2hf.errors import UsageError
-from zero2hf.options import Options
+from zero2hf.options import LayoutRequest, Options
 
 if TYPE_CHECKING:
     import torch

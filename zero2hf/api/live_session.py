@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from zero2hf.core.plan import LayoutRequest
+from zero2hf.core.checkpoint import main_dtype
+from zero2hf.core.model import Document
 from zero2hf.engine.distributed.group import Group, joined
 from zero2hf.engine.distributed.live import Delivery, MemoryReader
 from zero2hf.engine.distributed.rounds import shareable
@@ -23,13 +24,11 @@ from zero2hf.formats.megatron.families.vocabulary import DIVISOR
 from zero2hf.formats.megatron.live.checks import ReplicaCheck, checksum, require_finite
 from zero2hf.formats.megatron.live.job import WHERE, Replicas, read_job
 from zero2hf.formats.megatron.live.running import RunningModel
-from zero2hf.formats.megatron.read.reader import main_dtype
 from zero2hf.formats.vllm.sharding import Sharding
 from zero2hf.formats.vllm.target import layout_of
-from zero2hf.libraries.transformers.config import Document
 from zero2hf.models import hub
 from zero2hf.notes import Notes
-from zero2hf.options import Options
+from zero2hf.options import LayoutRequest, Options
 from zero2hf.tensors import LazyTensor
 from zero2hf.text import some
 

@@ -9,9 +9,9 @@ from zero2hf.api.weights import assemble, finite_check
 from zero2hf.engine.memory import load_tensors
 from zero2hf.engine.reader import Reader
 from zero2hf.errors import ModelError, UsageError
+from zero2hf.filesystems.files import PathLike
 from zero2hf.models.peft.adapters import PROMPT_KEY
 from zero2hf.options import Options
-from zero2hf.pipeline.load import PathLike
 
 
 def load_model(path: PathLike, **options: Any) -> Any:
@@ -25,8 +25,10 @@ def load_model(path: PathLike, **options: Any) -> Any:
             "load_model builds a whole, checked model. For bare tensors use open_checkpoint or iter_weights."
         )
     assembly = assemble(path, settings, need_model=True)
+    from zero2hf.libraries.transformers.skeleton import Skeleton
+
     skeleton = assembly.skeleton
-    if skeleton is None or assembly.model is None:
+    if not isinstance(skeleton, Skeleton) or assembly.weights is None:
         raise ModelError(f"transformers has no class for the model in {path}. Pass imports= or trust_remote_code=True.")
     import transformers
 
@@ -34,7 +36,7 @@ def load_model(path: PathLike, **options: Any) -> Any:
     model, report = skeleton.model_class.from_pretrained(
         None,
         config=skeleton.make_config(),
-        state_dict=load_tensors(assembly.model.values, reader, finite),
+        state_dict=load_tensors(assembly.weights.values, reader, finite),
         dtype=skeleton.dtype.as_torch,
         output_loading_info=True,
     )

@@ -11,20 +11,21 @@ from pathlib import Path
 from typing import Any, Literal
 
 from zero2hf.api.together import alone_or_together
-from zero2hf.core.plan import LayoutRequest, Plan
+from zero2hf.core.plan import FORMATS, Plan
 from zero2hf.engine.blocks import storages_of
 from zero2hf.engine.progress import progress
 from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import FiniteCheck
 from zero2hf.engine.writer import WriteFiles
-from zero2hf.filesystems.files import absolute
+from zero2hf.errors import UsageError
+from zero2hf.filesystems.files import PathLike, absolute
 from zero2hf.filesystems.local import require_space, staging_in
 from zero2hf.formats.huggingface.source import Export
 from zero2hf.formats.megatron.folders import TRACKER
 from zero2hf.formats.megatron.target import plan_resharding
 from zero2hf.notes import Notes
-from zero2hf.options import Options
-from zero2hf.pipeline.load import PathLike, find
+from zero2hf.options import LayoutRequest, Options, declared
+from zero2hf.pipeline.load import find
 from zero2hf.pipeline.resharded_folder import commit, is_in_place, require_replaceable
 
 _OPTIONS = (
@@ -139,6 +140,11 @@ def reshard(
 
     `options` are the other long options of `zero2hf reshard` with underscores, and `progress=True` for a bar.
     """
+    if format not in (None, *FORMATS):
+        raise UsageError(f"--format cannot be '{format}'. Use one of: {', '.join(FORMATS)}.")
     request = LayoutRequest(format, layer_spec, tp, pp, ep, etp, vpp, num_layers_per_pp_rank, padded_vocab_size)
+    for name, option in declared(LayoutRequest, "reshard"):
+        if getattr(request, name) is not None:
+            option.value_of(name, getattr(request, name))
     work = partial(_reshard, source, absolute(output_dir), request, time.monotonic())
     return alone_or_together(work, source, Options.parse(options, _OPTIONS))

@@ -12,26 +12,38 @@ from typing import Any, Literal
 
 from zero2hf.containers.layout import FileLayout
 from zero2hf.containers.torch_file import TorchFile, read_torch_file
+from zero2hf.core.location import Location
 from zero2hf.engine.blocks import storages_of
 from zero2hf.engine.progress import Advance, progress
 from zero2hf.engine.readback import file_matches
 from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import FiniteCheck
-from zero2hf.engine.writer import sync_folder, write_files, writing
+from zero2hf.engine.writer import write_files
 from zero2hf.errors import CheckpointError, OutputError, UsageError
 from zero2hf.filesystems import local
-from zero2hf.filesystems.descriptors import require_unchanged
-from zero2hf.filesystems.files import absolute, is_plain_name, list_folder, read_line, whole_file
+from zero2hf.filesystems.files import (
+    PathLike,
+    absolute,
+    is_dir,
+    is_file,
+    is_plain_name,
+    lexists,
+    list_folder,
+    read_line,
+    real_path,
+    require_unchanged,
+    whole_file,
+)
+from zero2hf.filesystems.local import sync_folder, writing
 from zero2hf.formats.deepspeed.read.rank_files import FileKind, rank_file_kind
 from zero2hf.formats.deepspeed.read.rank_set import RankSet
 from zero2hf.formats.deepspeed.strip import copy_layouts, stripped_layout, swapped_moments
 from zero2hf.notes import Notes
 from zero2hf.options import Options
-from zero2hf.pipeline.load import PathLike, open_reader
+from zero2hf.pipeline.load import open_reader
 from zero2hf.pipeline.replacing import all_or_none
 from zero2hf.pipeline.retention import why_needed
 from zero2hf.runs.locate import locate
-from zero2hf.runs.trainers import Location
 from zero2hf.tensors import Storage
 from zero2hf.text import some
 
@@ -69,12 +81,12 @@ def _storages(layouts: Iterable[FileLayout]) -> list[Storage]:
 
 
 def _points_elsewhere(path: Path, tags: list[Path]) -> bool:
-    named = read_line(path) if path.name == "latest" and os.path.isfile(path) else ""
-    return is_plain_name(named) and named not in (tag.name for tag in tags) and os.path.isdir(path.parent / named)
+    named = read_line(path) if path.name == "latest" and is_file(path) else ""
+    return is_plain_name(named) and named not in (tag.name for tag in tags) and is_dir(path.parent / named)
 
 
 def _copy(files: dict[Path, FileLayout], tags: list[Path], output: Path, options: Options) -> bool:
-    inputs = {os.path.realpath(file.path) for file in {storage.file for storage in _storages(files.values())}}
+    inputs = {real_path(file.path) for file in {storage.file for storage in _storages(files.values())}}
 
     def survey() -> tuple[dict[Path, FileLayout], list[Path]]:
         todo = {
@@ -82,11 +94,11 @@ def _copy(files: dict[Path, FileLayout], tags: list[Path], output: Path, options
         }
         # Another save's `latest` is what training resumes from.
         todo = {name: layout for name, layout in todo.items() if not _points_elsewhere(output / name, tags)}
-        ranks = [tag / name for tag in tags if os.path.isdir(output / tag) for name in list_folder(output / tag)]
+        ranks = [tag / name for tag in tags if is_dir(output / tag) for name in list_folder(output / tag)]
         stale = [name for name in ranks if rank_file_kind(name.name) and name not in files]
-        in_the_way = [*stale, *(name for name in todo if name.name != "latest" and os.path.lexists(output / name))]
+        in_the_way = [*stale, *(name for name in todo if name.name != "latest" and lexists(output / name))]
         for path in (output / name for name in in_the_way):
-            if os.path.join(os.path.realpath(path.parent), path.name) in inputs:
+            if real_path(path.parent) / path.name in inputs:
                 raise UsageError(f"The checkpoint links to {path}. Use --in-place, or choose another folder.")
         if in_the_way and not options.force:
             raise OutputError(
@@ -120,7 +132,7 @@ def _copy(files: dict[Path, FileLayout], tags: list[Path], output: Path, options
 
 def _replace(file: TorchFile, layout: FileLayout, options: Options, advance: Advance) -> None:
     """One file at a time, so that little free space is needed and a crash leaves only whole files."""
-    original = Path(os.path.realpath(file.path))
+    original = real_path(file.path)
     with local.staging_in(original.parent) as staging:
         copy = staging / original.name
         local.require_space({staging: layout.size})
@@ -160,7 +172,7 @@ def _in_place(location: Location, layouts: dict[TorchFile, FileLayout], saves: l
             "Strip it into another folder, or pass --force."
         )
     if not options.dry_run:
-        for folder in {Path(os.path.realpath(file.path)).parent for save in saves for file in save.files.values()}:
+        for folder in {real_path(file.path).parent for save in saves for file in save.files.values()}:
             local.clear_leftovers(folder)
         if layouts or swapped:
             _require_sound(layouts, saves, options)
@@ -205,8 +217,8 @@ def strip(
     else:
         root = location.step_folder if location.trainer.levels_up else location.tag.parent
         tags = [model.tag.relative_to(root) for model in models]
-        sources = {os.path.realpath(folder) for save in saves.values() for folder in save.listing.folders}
-        if sources & {os.path.realpath(output / tag) for tag in (*tags, Path())}:
+        sources = {real_path(folder) for save in saves.values() for folder in save.listing.folders}
+        if sources & {real_path(output / tag) for tag in (*tags, Path())}:
             raise UsageError(f"{output} is the checkpoint itself. Use --in-place, or choose another folder.")
         had_work = _copy(copy_layouts(location, saves, layouts, output), tags, output, settings)
     return Stripping(

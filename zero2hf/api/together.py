@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 from zero2hf.engine.writer import WriteFiles, write_files
+from zero2hf.filesystems.files import PathLike, exists
 from zero2hf.formats.deepspeed.read.rank_files import FileKind, RankFiles, Slot
 from zero2hf.notes import Notes
 from zero2hf.options import Options
-from zero2hf.pipeline.load import PathLike
 from zero2hf.runs.locate import locate, locate_also
 
 Result = TypeVar("Result")
@@ -27,7 +26,7 @@ def _survey(path: PathLike, options: Options) -> tuple[list[Path], int]:
     slots = RankFiles.find(folders).paths
     has_first = any(Slot(kind) in slots for kind in (FileKind.OPTIMIZER, FileKind.RANK_MODEL))
     configs = (folder / "config.json" for folder in location.folders(location.trainer.config))
-    return folders, has_first + 2 * any(map(os.path.exists, configs))
+    return folders, has_first + 2 * any(map(exists, configs))
 
 
 def alone_or_together(work: Callable[[Options, WriteFiles], Result], path: PathLike, options: Options) -> Result:

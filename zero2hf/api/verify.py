@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,10 +9,11 @@ from typing import Any
 
 from zero2hf.core import manifest
 from zero2hf.core.checkpoint import Checkpoint
+from zero2hf.core.location import Location
 from zero2hf.engine.compare import compare
 from zero2hf.engine.progress import progress
 from zero2hf.engine.reader import Reader
-from zero2hf.filesystems.files import absolute
+from zero2hf.filesystems.files import PathLike, absolute, exists
 from zero2hf.formats.deepspeed.source import verify_checkpoint
 from zero2hf.formats.huggingface.checks import check_structure, verify_export
 from zero2hf.formats.huggingface.side_files import warn_if_inside
@@ -25,11 +25,12 @@ from zero2hf.notes import Notes
 from zero2hf.options import Options
 from zero2hf.pipeline import compare as pairing
 from zero2hf.pipeline.findings import Findings
-from zero2hf.pipeline.load import PathLike, find, open_reader, read_checkpoint
+from zero2hf.pipeline.load import find, open_reader, read_checkpoint
 from zero2hf.runs.locate import tags_in
-from zero2hf.runs.trainers import MEGATRON, Location
+from zero2hf.runs.trainers import MEGATRON
 from zero2hf.tensors import FLOAT32, LazyTensor, cast
 from zero2hf.text import some
+from zero2hf.transforms import cast_model
 
 _OPTIONS = (
     *("tag", "also", "weights", "config", "base", "prefix", "adapter", "adapter_config", "adapter_dir"),
@@ -75,10 +76,12 @@ def _pair_megatron(
         return source.pair_megatron_and_model(left, pairing.side_of_export(right), right.config, options)
     if right.trainer.megatron:
         return source.pair_megatron_checkpoints(left, right, options, notes)
-    checkpoint, assembler = read_checkpoint(right, replace(options, family=None, vocab_size=None, dtype=FLOAT32), notes)
-    assembly = assembler.assemble(checkpoint, need_model=True)
-    theirs = pairing.Side(dict(assembly.model.values if assembly.model else {}), {}, {})
-    config = assembly.skeleton.origin if assembly.skeleton else None
+    checkpoint, assembler = read_checkpoint(
+        right, replace(options, needs_model=True, family=None, vocab_size=None, dtype=FLOAT32), notes
+    )
+    assembly = cast_model(assembler.build(checkpoint))
+    theirs = pairing.Side(dict(assembly.weights.values if assembly.weights else {}), {}, {})
+    config = assembly.config_path
     return source.pair_megatron_and_model(left, theirs, config, replace(options, also=(), weights=None))
 
 
@@ -169,7 +172,7 @@ def verify(path: PathLike, other: PathLike | None = None, **options: Any) -> Ver
         second = find(other, settings, findings.notes)
         if isinstance(second, Location) and second == first:
             # A model may have been exported into the step's own folder.
-            exported = os.path.exists(absolute(other) / manifest.NAME) and read_export(absolute(other))
+            exported = exists(absolute(other) / manifest.NAME) and read_export(absolute(other))
             second = exported or second
         if _place(first) == _place(second):
             findings.notes.warn(f"Both paths lead to {_place(first)}, so it is compared with itself.")

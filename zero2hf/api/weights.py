@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from zero2hf.core.model import Model
@@ -11,12 +12,14 @@ from zero2hf.engine.memory import load_tensors
 from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import FiniteCheck
 from zero2hf.errors import ModelError
+from zero2hf.filesystems.files import PathLike
 from zero2hf.models import raw
 from zero2hf.notes import Notes
 from zero2hf.options import Options
-from zero2hf.pipeline.load import PathLike, read_checkpoint
+from zero2hf.pipeline.load import read_checkpoint
 from zero2hf.runs.locate import locate
 from zero2hf.tensors import LazyTensor
+from zero2hf.transforms import cast_model, rounded
 
 if TYPE_CHECKING:
     import torch
@@ -53,14 +56,14 @@ def open_checkpoint(path: PathLike, **options: Any) -> Mapping[str, torch.Tensor
     notes = Notes(settings.quiet)
     checkpoint, _ = read_checkpoint(locate(path, settings.tag, notes), settings, notes)
     raw.warn_of_absent(checkpoint, notes)
-    tensors = raw.as_trained(checkpoint.weights, settings.dtype).values if settings.dtype else checkpoint.tensors
+    tensors = rounded(raw.as_trained(checkpoint.weights, settings.dtype)) if settings.dtype else checkpoint.tensors
     return LazyWeights(tensors, settings.num_proc)
 
 
 def assemble(path: PathLike, settings: Options, need_model: bool = False) -> Model:
-    notes = Notes(settings.quiet)
+    notes, settings = Notes(settings.quiet), replace(settings, needs_model=need_model)
     checkpoint, assembler = read_checkpoint(locate(path, settings.tag, notes), settings, notes)
-    assembly = assembler.assemble(checkpoint, need_model)
+    assembly = cast_model(assembler.build(checkpoint))
     if assembly.extras.values:
         notes.warn(f"Not loaded, as no part of the model: {', '.join(list(assembly.extras.values)[:5])}.")
     return assembly

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from zero2hf.containers.pickles.records import as_named
 from zero2hf.containers.safetensors_file import read_safetensors
 from zero2hf.containers.torch_file import read_torch_file
 from zero2hf.containers.torch_records import TensorRecord, as_tensor, is_tensor
-from zero2hf.filesystems.files import blaming, damaged, is_plain_name, read_json
+from zero2hf.filesystems.files import blaming, damaged, exists, is_plain_name, read_json
 from zero2hf.tensors import LazyTensor
 
 # What loaders look for, in their order. Whoever finds one takes the folder to be complete.
@@ -26,7 +25,7 @@ MODEL_FILES = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin
 
 
 def find_entry(folder: Path, names: tuple[str, ...]) -> Path | None:
-    return next((folder / name for name in names if os.path.exists(folder / name)), None)
+    return next((folder / name for name in names if exists(folder / name)), None)
 
 
 def read_weights_file(path: Path) -> dict[str, LazyTensor]:

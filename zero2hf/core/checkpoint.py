@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import NamedTuple, cast
+from typing import cast
 
 from zero2hf.containers.bundle import Bundle
-from zero2hf.containers.torch_file import TorchFile
+from zero2hf.core.location import Location
 from zero2hf.engine.blocks import reads_of
-from zero2hf.runs.trainers import Location
 from zero2hf.tensors import DType, LazyTensor, Shape, SourceFile, Storage
 
 
@@ -33,35 +33,40 @@ Weights = dict[str, Weight]
 ShapeOf = Callable[[str], Shape | None]  # the model's shape for a training name, if there is a model
 
 
-class Probe(NamedTuple):
-    """One rank's part of a master, and the same elements of the 16-bit copy."""
-
-    name: str
-    file: SourceFile
-    master: LazyTensor
-    copy: LazyTensor
-
-
 @dataclass(frozen=True)
 class Checkpoint:
+    """The tensors of one save. A format subclasses this for what else it knows, and alone sees the subclass."""
+
     location: Location
     weights: Weights  # by training name
     precision: DType
-    format: str
-    release: str | None
-    stage: int
-    ranks: int
-    step: int | None
-    files: Sequence[TorchFile] = field(repr=False)
-    probes: Sequence[Probe] = field(default=(), repr=False)
+    step: int | None = None
+    files: Sequence[SourceFile] = field(default=(), repr=False)  # all that were read, if only for names and shapes
+    settings: str = ""  # training's, in any spelling that is the same for each save of one run
     frozen_excluded: bool = False  # known to be saved without frozen parameters, should there be any
-    may_lack_frozen: bool = False  # that, or its stage or release does not show whether it was
-    masters_lost: bool = False  # it had masters, but no file that holds them is left
-    expert_blocks: Sequence[str] = ()  # the modules that AutoEP replaced
+    may_lack_frozen: bool = False  # that, or the files do not show whether it was
+
+    def with_model_names(self, weights: Weights, prefix: str, in_model: Callable[[str], bool]) -> Weights:
+        """Undo what the training framework did to the model's modules. `weights` are those under `prefix`."""
+        return weights
 
     @property
     def tensors(self) -> dict[str, LazyTensor]:
         return {name: weight.tensor for name, weight in self.weights.items() if weight.tensor is not None}
+
+
+_TRANSPARENT = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"})
+
+
+def without_wrappers(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _TRANSPARENT)
+
+
+def main_dtype(tensors: Iterable[LazyTensor]) -> DType:
+    numel: Counter[DType] = Counter()
+    for tensor in tensors:
+        numel[tensor.dtype] += tensor.numel
+    return numel.most_common(1)[0][0]
 
 
 def _witnesses(tensors: Iterable[LazyTensor]) -> Iterator[tuple[int, object]]:

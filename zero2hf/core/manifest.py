@@ -10,10 +10,10 @@ from typing import Any
 
 from zero2hf._version import __version__
 from zero2hf.core.checkpoint import Checkpoint, fingerprint
+from zero2hf.core.model import json_bytes
 from zero2hf.errors import CheckpointError
-from zero2hf.filesystems.files import read_json
+from zero2hf.filesystems.files import exists, is_file, read_json, real_path
 from zero2hf.formats.huggingface.target import Folder
-from zero2hf.libraries.transformers.config import to_bytes
 from zero2hf.options import Options
 
 NAME = "zero2hf.json"
@@ -53,7 +53,7 @@ class Manifest:
         recorded = {name: getattr(options, name) for name in _RECORDED} | {"dtype": dtype}
         source = {
             # Relative, so that moving a step together with its output changes nothing.
-            "path": os.path.relpath(os.path.realpath(checkpoint.location.tag), os.path.realpath(folder.path)),
+            "path": os.path.relpath(real_path(checkpoint.location.tag), real_path(folder.path)),
             "tag": checkpoint.location.tag.name,
             "step": checkpoint.step,
             "fingerprint": fingerprint(tensors),
@@ -87,7 +87,7 @@ class Manifest:
 
     def to_bytes(self, crcs: dict[str, int] | None) -> bytes:
         """Without the CRCs of the files, it says that they are not all in place yet."""
-        return to_bytes(self.content | {"complete": crcs is not None, "crc32": crcs or {}})
+        return json_bytes(self.content | {"complete": crcs is not None, "crc32": crcs or {}})
 
     def crc(self, name: str) -> int | None:
         crcs = self.content.get("crc32")
@@ -114,6 +114,6 @@ class Manifest:
         return (
             same
             and self._same(other, "tag", "step", "fingerprint")
-            and all(os.path.isfile(folder / name) and os.path.getsize(folder / name) == size for name, size in sizes)
-            and all(os.path.exists(folder / name) for name in self.content["files"])
+            and all(is_file(folder / name) and os.path.getsize(folder / name) == size for name, size in sizes)
+            and all(exists(folder / name) for name in self.content["files"])
         )

@@ -1,12 +1,29 @@
-"""Refuses a parallel size that does not divide a model, and says which would."""
+"""What all parallel formats share: the layout, padded rows, and which sizes divide a model."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from zero2hf.errors import UsageError
+from zero2hf.tensors import Constant, LazyTensor, join, narrow
 from zero2hf.text import some
+
+
+class Layout(NamedTuple):
+    """How a model is spread over ranks."""
+
+    tp: int = 1
+    pp: int = 1
+    ep: int = 1
+
+
+def with_rows(tensor: LazyTensor, rows: int) -> LazyTensor:
+    """Cut off, or filled up with zeros."""
+    if (missing := rows - tensor.shape[0]) > 0:
+        return join([tensor, Constant(tensor.dtype, (missing, *tensor.shape[1:]))])
+    return narrow(tensor, 0, 0, rows) if missing else tensor
 
 
 def require_divisor(flag: str, size: int, amounts: Mapping[str, int], otherwise: str = "", groups: int = 1) -> None:

@@ -20,10 +20,6 @@ _POLL_SECONDS = 0.02
 _torch: ModuleType | None = None  # not from `sys.modules`, where it appears while it is still being imported
 
 
-def default_threads() -> int:
-    return THREADS
-
-
 def busy_threads() -> int:
     """How many keep the cores busy while storage answers at once. More would only contend for the GIL."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

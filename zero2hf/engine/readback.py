@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 
 from zero2hf.containers.layout import FileLayout
@@ -10,8 +9,8 @@ from zero2hf.engine.blocks import Block, for_each_block
 from zero2hf.engine.checksums import RunningCrc
 from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import block_bytes
-from zero2hf.engine.write_back import release
-from zero2hf.filesystems.files import opened, read_at, whole_file
+from zero2hf.filesystems.files import is_file, opened, read_at, whole_file
+from zero2hf.filesystems.write_back import release
 from zero2hf.tensors import Read
 
 
@@ -20,7 +19,7 @@ class _Differs(Exception):
 
 
 def file_matches(path: Path, layout: FileLayout, threads: int) -> bool:
-    if not os.path.isfile(path) or (content := whole_file(path)).nbytes != layout.size:
+    if not is_file(path) or (content := whole_file(path)).nbytes != layout.size:
         return False
     crcs = [RunningCrc() for _ in layout.placements]
 

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 
 from zero2hf.containers.bundle import read_storage
 from zero2hf.engine.checksums import Run, RunningCrc
-from zero2hf.engine.pool import Task, default_threads, map_in_order, run_all, stacks_are_limited
+from zero2hf.engine.pool import THREADS, Task, map_in_order, run_all, stacks_are_limited
 from zero2hf.engine.progress import Advance
 from zero2hf.errors import CheckpointError
-from zero2hf.filesystems.descriptors import Descriptors, require_unchanged
-from zero2hf.filesystems.files import damaged
+from zero2hf.filesystems.descriptors import Descriptors
+from zero2hf.filesystems.files import damaged, require_unchanged
 from zero2hf.tensors import BLOCK_ELEMENTS, LazyTensor, Read, SourceFile, Storage
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Reader:
     def __init__(self, threads: int | None = None, checksums: bool = True, every_byte: Advance | None = None) -> None:
         """`every_byte` is told of each read, and makes the reader keep track of storages without a CRC too."""
         self._every_byte = every_byte
-        self.threads = threads or default_threads()
+        self.threads = threads or THREADS
         self.fans_out = True  # whether helper threads may call `_read_part` for some ranks of a read
         self._checksums = checksums
         self._descriptors = Descriptors()

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from zero2hf.containers.layout import FileLayout, Placement
@@ -14,57 +13,8 @@ from zero2hf.engine.pool import load_torch, run_all
 from zero2hf.engine.progress import Advance
 from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import FiniteCheck, block_bytes
-from zero2hf.engine.write_back import WriteBack, release
-from zero2hf.errors import OutputError
-
-STAGING_NAME = ".zero2hf-partial"
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise OutputError(
-            f"{path} cannot be written: {error.strerror or error}. "
-            "Free some space, check the permissions, or choose another output folder."
-        ) from error
-
-
-@contextmanager
-def _descriptor(path: Path, flags: int) -> Iterator[int]:
-    """Opened for each use: there may be more shards than `ulimit -n` allows."""
-    with writing(path):
-        descriptor = os.open(path, flags, 0o666)
-        try:
-            yield descriptor
-        finally:
-            os.close(descriptor)
-
-
-def _write_at(descriptor: int, offset: int, data: bytes | memoryview) -> None:
-    rest = memoryview(data)
-    while rest:
-        rest = rest[os.pwrite(descriptor, rest, offset + len(data) - len(rest)) :]
-
-
-def _settle(path: Path) -> None:
-    with _descriptor(path, os.O_WRONLY) as descriptor:
-        getattr(os, "fdatasync", os.fsync)(descriptor)
-        release(descriptor)
-
-
-def sync_folder(folder: Path) -> None:
-    with _descriptor(folder, os.O_RDONLY) as descriptor, suppress(OSError):  # not every file system can
-        os.fsync(descriptor)
-
-
-def _make_folders(folder: Path) -> None:
-    """Never a staging folder: if that is gone, so is the step around it, and the trainer wants it gone."""
-    if not os.path.isdir(folder) and folder.name != STAGING_NAME:
-        _make_folders(folder.parent)
-        with suppress(FileExistsError):
-            os.mkdir(folder)
+from zero2hf.filesystems.local import create_file, descriptor_of, write_at
+from zero2hf.filesystems.write_back import WriteBack
 
 
 class FileWriter:
@@ -83,7 +33,7 @@ class FileWriter:
         self.tensors = [placement.tensor for _, placement in self.placed]
         if any(tensor.needs_torch for tensor in self.tensors):
             load_torch()
-        self._write_back = WriteBack(_settle)
+        self._write_back = WriteBack()
         self._of_files = {path: RunningCrc() for path in files if checksum}
         self._of_members = {
             (path, offset): RunningCrc()
@@ -92,20 +42,14 @@ class FileWriter:
         }
 
     def create(self) -> None:
-        def create_one(path: Path) -> None:
-            with writing(path.parent):
-                _make_folders(path.parent)
-            with _descriptor(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
-                os.ftruncate(descriptor, self._files[path].size)
-
-        run_all(create_one, self._files, self._reader.threads)
+        run_all(lambda path: create_file(path, self._files[path].size), self._files, self._reader.threads)
 
     def _write(self, path: Path, pieces: Iterable[tuple[int, bytes | memoryview]], sync: bool = False) -> None:
-        with _descriptor(path, os.O_WRONLY) as descriptor:
+        with descriptor_of(path, os.O_WRONLY) as descriptor:
             for offset, data in pieces:
                 if path in self._of_files:
                     self._of_files[path].add(offset, memoryview(data))
-                _write_at(descriptor, offset, data)
+                write_at(descriptor, offset, data)
                 self._write_back.wrote(path, descriptor, offset, len(data))
             if sync:
                 os.fsync(descriptor)

@@ -8,26 +8,13 @@ import threading
 import time
 from collections import Counter
 
-from zero2hf.filesystems import peer
-from zero2hf.filesystems.files import changed, damaged, opened, read_at, unreadable
+from zero2hf.filesystems.base import is_local
+from zero2hf.filesystems.files import changed, damaged, opened, read_at, require_unchanged, unreadable
 from zero2hf.tensors import SourceFile
 
 _PROMPT_SECONDS = 3e-4  # a read from the page cache or a local SSD answers sooner
 _PROMPT_BYTES_PER_SECOND = 4e8  # about what one thread can check and cast
 _SLOW_READS = 8  # this many late ones, with few prompt ones between, make storage slow
-
-
-def require_unchanged(file: SourceFile, descriptor: int | None = None) -> None:
-    try:
-        if remote := peer.peer_of(file.path):
-            now = remote.status(peer.local_part(file.path))
-        else:
-            status = os.stat(file.path if descriptor is None else descriptor)
-            now = status.st_size, status.st_mtime_ns, status.st_ino
-    except OSError as error:
-        raise unreadable(file.path, error) from error
-    if now != (file.size, file.modified_ns, file.inode):
-        raise changed(file.path)
 
 
 class Descriptors:
@@ -50,7 +37,7 @@ class Descriptors:
 
     def read_into(self, file: SourceFile, offset: int, buffer: memoryview) -> None:
         """`pread`, not `mmap`: a truncated file or a network fault is then an error and not SIGBUS."""
-        if peer.peer_of(file.path):
+        if not is_local(file.path):
             with opened(file.path) as (_, stream):
                 buffer[:] = read_at(stream, offset, len(buffer))
             self.seen.add(file)
@@ -79,7 +66,9 @@ class Descriptors:
         descriptor = os.open(file.path, os.O_RDONLY)  # outside the lock: it may wait for a server
         surplus = [descriptor]
         try:
-            require_unchanged(file, descriptor)
+            status = os.fstat(descriptor)
+            if (status.st_size, status.st_mtime_ns, status.st_ino) != (file.size, file.modified_ns, file.inode):
+                raise changed(file.path)
             with self._lock:
                 if file not in self._open:
                     surplus = self._evict()

@@ -1,25 +1,26 @@
-"""Opening input files, so that whatever goes wrong becomes an error that names the file."""
+"""Looks at and reads files on any file system. Whatever goes wrong becomes an error that names the file."""
 
 from __future__ import annotations
 
-import io
 import json
 import os
+import re
 import stat
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from zero2hf import limits
-from zero2hf.errors import CheckpointError
-from zero2hf.filesystems import peer
+from zero2hf.errors import CheckpointError, UsageError
+from zero2hf.filesystems.base import file_system_of, is_local
 from zero2hf.tensors import SourceFile, Storage
 
+PathLike = str | os.PathLike[str]
+
 RESTORE = "Copy it again from its source, or use another step."
-_BUFFER_BYTES = 2**16
 
 # What parsing raises when the bytes are not what the format promises.
 MALFORMED = (
@@ -65,17 +66,83 @@ def blaming(path: Path) -> Iterator[None]:
         raise damaged(path, error) from error
 
 
+def stat_of(path: Path, follow_links: bool = True) -> os.stat_result | None:
+    """The status of a path, or `None` if it cannot be had."""
+    try:
+        return file_system_of(path).stat(path, follow_links)
+    except (OSError, ValueError):
+        return None
+
+
+def exists(path: Path) -> bool:
+    return stat_of(path) is not None
+
+
+def lexists(path: Path) -> bool:
+    """Like `exists`, but true of a dangling link too."""
+    return stat_of(path, follow_links=False) is not None
+
+
+def is_dir(path: Path) -> bool:
+    return (status := stat_of(path)) is not None and stat.S_ISDIR(status.st_mode)
+
+
+def is_file(path: Path) -> bool:
+    return (status := stat_of(path)) is not None and stat.S_ISREG(status.st_mode)
+
+
+def is_link(path: Path) -> bool:
+    return (status := stat_of(path, follow_links=False)) is not None and stat.S_ISLNK(status.st_mode)
+
+
+def is_readable(folder: Path) -> bool:
+    return not is_local(folder) or os.access(folder, os.R_OK | os.X_OK)
+
+
+def modified_ns(path: Path) -> int:
+    """The time of modification, or 0 if there is no such file."""
+    return status.st_mtime_ns if (status := stat_of(path)) else 0
+
+
+def real_path(path: Path) -> Path:
+    return Path(os.path.realpath(path)) if is_local(path) else path
+
+
+def link_chain(path: Path) -> Iterator[Path]:
+    """Every directory entry that opening `path` goes through, each under its folder's real path."""
+    pending, seen = [path], set()
+    while pending:
+        spelled = pending.pop()
+        for step in (spelled, *spelled.parents[:-1]):
+            entry = real_path(step.parent) / step.name
+            if entry not in seen and step.name != "..":
+                seen.add(entry)
+                yield entry
+                if is_link(entry):
+                    pending.append(entry.parent / os.readlink(entry))
+
+
+def source_file(path: Path) -> SourceFile:
+    """A file as it is now."""
+    with blaming(path):
+        status = file_system_of(path).stat(path)
+    return SourceFile(path, status.st_size, status.st_mtime_ns, status.st_ino)
+
+
+def require_unchanged(file: SourceFile) -> None:
+    now = source_file(file.path)
+    if (now.size, now.modified_ns, now.inode) != (file.size, file.modified_ns, file.inode):
+        raise changed(file.path)
+
+
 @contextmanager
 def opened(path: Path) -> Iterator[tuple[SourceFile, BinaryIO]]:
+    file_system = file_system_of(path)
     with blaming(path):
-        if remote := peer.peer_of(path):
-            raw = peer.RemoteFile(remote, path)
-            yield raw.file, io.BufferedReader(raw, _BUFFER_BYTES)
-            return
-        if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would block
+        if not stat.S_ISREG(file_system.stat(path).st_mode):  # opening a pipe would block
             raise ValueError("it is not a regular file")
-        with open(path, "rb", _BUFFER_BYTES) as stream:
-            status = os.fstat(stream.fileno())
+        status, stream = file_system.open(path)
+        with stream:
             yield SourceFile(path, status.st_size, status.st_mtime_ns, status.st_ino), stream
 
 
@@ -85,9 +152,8 @@ def whole_file(path: Path, crc: int | None = None) -> Storage:
 
 
 def read_at(stream: BinaryIO, offset: int, nbytes: int) -> bytes:
-    raw = getattr(stream, "raw", None)
-    pread = raw.pread if isinstance(raw, peer.RemoteFile) else partial(os.pread, stream.fileno())
-    data = pread(nbytes, offset)
+    pread = getattr(getattr(stream, "raw", None), "pread", None) or partial(os.pread, stream.fileno())
+    data: bytes = pread(nbytes, offset)
     while len(data) < nbytes:
         if not (more := pread(nbytes - len(data), offset + len(data))):
             raise ValueError("it ends early, so it was probably truncated")
@@ -124,21 +190,31 @@ def read_line(path: Path) -> str:
 def list_folder(folder: Path) -> list[str]:
     """Sorted names, less the hidden ones: `._*`, `.nfs*` and rsync's partial files are no part of a save."""
     try:
-        remote = peer.peer_of(folder)
-        names = remote.listing(peer.local_part(folder)) if remote else os.listdir(folder)
-        return sorted(name for name in names if not name.startswith("."))
+        return sorted(name for name in file_system_of(folder).listing(folder) if not name.startswith("."))
     except OSError as error:
         raise unreadable(folder, error) from error
 
 
-def exists(path: Path) -> bool:
-    if remote := peer.peer_of(path):
-        with suppress(OSError):
-            return bool(remote.status(peer.local_part(path)))
-    return os.path.exists(path)
+def children_of(folder: Path) -> list[Path]:
+    """What `list_folder` gives, as paths; nothing if there is no such folder."""
+    return [folder / name for name in list_folder(folder)] if is_dir(folder) else []
 
 
-def absolute(path: str | os.PathLike[str]) -> Path:
+def files_in(folder: Path, skip: Collection[Path] = ()) -> Iterator[Path]:
+    """The files at any depth, through links too, less those in the folders whose real paths are `skip`."""
+    if (real := real_path(folder)) in skip:
+        return
+    for path in children_of(folder):
+        if is_dir(path):
+            yield from files_in(path, {*skip, real})  # a link may lead in a circle
+        elif is_file(path):
+            yield path
+
+
+def absolute(path: PathLike) -> Path:
+    """A path that the user gave. `Path` would take a URL for a folder named like `s3:`."""
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]*://|(s3a?|gs|gcs|az|abfss?|hdfs|hf|oss|r2|https?):/", os.fspath(path)):
+        raise UsageError(f"{path} is a URL, and zero2hf works on mounted file systems only. Give a local path.")
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 

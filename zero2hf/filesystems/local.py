@@ -1,4 +1,4 @@
-"""Gets files into an output folder so that it never holds something that loads and is wrong."""
+"""Changes to the local file system: creating and filling files, locks, staging folders and renames."""
 
 from __future__ import annotations
 
@@ -10,13 +10,63 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from zero2hf.engine.writer import STAGING_NAME, sync_folder, writing
 from zero2hf.errors import BusyError, OutputError
 from zero2hf.filesystems.files import blaming
 from zero2hf.notes import log
 from zero2hf.text import size
 
 LOCK_NAME = ".zero2hf.lock"
+
+
+STAGING_NAME = ".zero2hf-partial"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OutputError(
+            f"{path} cannot be written: {error.strerror or error}. "
+            "Free some space, check the permissions, or choose another output folder."
+        ) from error
+
+
+@contextmanager
+def descriptor_of(path: Path, flags: int) -> Iterator[int]:
+    """Opened for each use: there may be more shards than `ulimit -n` allows."""
+    with writing(path):
+        descriptor = os.open(path, flags, 0o666)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+
+def write_at(descriptor: int, offset: int, data: bytes | memoryview) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.pwrite(descriptor, rest, offset + len(data) - len(rest)) :]
+
+
+def sync_folder(folder: Path) -> None:
+    with descriptor_of(folder, os.O_RDONLY) as descriptor, suppress(OSError):  # not every file system can
+        os.fsync(descriptor)
+
+
+def _make_folders(folder: Path) -> None:
+    """Never a staging folder: if that is gone, so is the step around it, and the trainer wants it gone."""
+    if not os.path.isdir(folder) and folder.name != STAGING_NAME:
+        _make_folders(folder.parent)
+        with suppress(FileExistsError):
+            os.mkdir(folder)
+
+
+def create_file(path: Path, nbytes: int) -> None:
+    with writing(path.parent):
+        _make_folders(path.parent)
+    with descriptor_of(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
+        os.ftruncate(descriptor, nbytes)
 
 
 def nearest_existing(path: Path) -> Path:

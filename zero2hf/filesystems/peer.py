@@ -1,61 +1,34 @@
-"""Folders on other nodes' disks, which the leader of a distributed run reads through its peers.
-
-A path on such a folder is spelled `HOST#PROCESS:/path`. It is relative, so nothing local can be mistaken for it.
-"""
+"""Another node's disk, which the leader of a distributed run reads through the process on that node."""
 
 from __future__ import annotations
 
 import io
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, BinaryIO, cast
 
-from zero2hf.tensors import SourceFile
+from zero2hf.filesystems.base import BUFFER_BYTES, LOCAL
 
-
-class Peer(Protocol):
-    """Each call raises `OSError` as it would on the peer."""
-
-    def listing(self, path: Path) -> list[str]: ...
-
-    def status(self, path: Path) -> tuple[int, int, int]:
-        """Size, time of modification and inode of a regular file."""
-
-    def read(self, path: Path, offset: int, nbytes: int) -> bytes: ...
-
-
-_peers: dict[str, Peer] = {}
-
-
-@contextmanager
-def mounted(peers: Mapping[str, Peer]) -> Iterator[None]:
-    _peers.update(peers)
-    try:
-        yield
-    finally:
-        for label in peers:
-            del _peers[label]
-
-
-def remote_path(label: str, path: Path) -> Path:
-    return Path(f"{label}{path}")
+Call = Callable[..., Any]  # runs a function with its arguments in the peer's process
 
 
 def local_part(path: Path) -> Path:
-    """The path as the node that has it spells it."""
+    """The path `HOST#PROCESS:/path` as the node that has it spells it."""
     return path if path.is_absolute() else Path("/", *path.parts[1:])
 
 
-def peer_of(path: str | os.PathLike[str]) -> Peer | None:
-    return _peers.get(os.fspath(path).partition("/")[0]) if _peers else None
+def _read(path: Path, offset: int, nbytes: int) -> bytes:
+    with open(path, "rb") as stream:
+        stream.seek(offset)
+        return stream.read(nbytes)
 
 
-class RemoteFile(io.RawIOBase):
-    def __init__(self, peer: Peer, path: Path) -> None:
-        self._peer, self._path, self._position = peer, local_part(path), 0
-        self.file = SourceFile(path, *peer.status(self._path))
+class _PeerFile(io.RawIOBase):
+    def __init__(self, call: Call, path: Path, size: int) -> None:
+        self._call, self._path, self._size = call, path, size
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -64,14 +37,30 @@ class RemoteFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self.file.size)[whence]
+        self._position = offset + (0, self._position, self._size)[whence]
         return self._position
 
     def pread(self, nbytes: int, offset: int) -> bytes:
-        return self._peer.read(self._path, offset, nbytes)
+        return cast(bytes, self._call(_read, self._path, offset, nbytes))
 
     def readinto(self, buffer: Any) -> int:
         data = self.pread(len(buffer), self._position)
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
+
+
+@dataclass(frozen=True)
+class PeerFileSystem:
+    call: Call
+    new_files: Mapping[Path, list[str]]  # by folder: those that no process before this one has
+
+    def listing(self, folder: Path) -> list[str]:
+        return self.new_files.get(local_part(folder), [])
+
+    def stat(self, path: Path, follow_links: bool = True) -> os.stat_result:
+        return cast(os.stat_result, self.call(LOCAL.stat, local_part(path), follow_links))
+
+    def open(self, path: Path) -> tuple[os.stat_result, BinaryIO]:
+        status = self.stat(path)
+        return status, io.BufferedReader(_PeerFile(self.call, local_part(path), status.st_size), BUFFER_BYTES)

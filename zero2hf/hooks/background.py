@@ -15,12 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from zero2hf.errors import Error
-from zero2hf.filesystems.files import absolute
+from zero2hf.filesystems.files import PathLike, absolute
 from zero2hf.hooks.environment import without_rank
 from zero2hf.hooks.results import Sweep, SweptStep, in_words, summed_up
 from zero2hf.hooks.sweep_options import SweepOptions
 from zero2hf.notes import Notes
-from zero2hf.pipeline.load import PathLike
 from zero2hf.runs.locate import locate
 
 _LOWEST_PRIORITY = 19

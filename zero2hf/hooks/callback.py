@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from zero2hf.filesystems.files import PathLike
 from zero2hf.hooks.background import Background
 from zero2hf.hooks.results import Sweep
-from zero2hf.pipeline.load import PathLike
 
 
 class Callback:

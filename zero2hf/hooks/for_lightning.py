@@ -6,8 +6,10 @@ import importlib
 import importlib.util
 import os
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+from zero2hf.filesystems.files import is_dir, is_link
 from zero2hf.hooks.callback import Callback
 
 _PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
@@ -24,8 +26,8 @@ def _kept_checkpoints(trainer: Any) -> dict[str, int]:
         named = (getattr(saver, name, "") for name in ("best_model_path", "last_model_path"))
         for path in filter(None, (*getattr(saver, "best_k_models", ()), *named)):
             with suppress(OSError):
-                if not os.path.islink(path):
-                    kept[path] = os.stat(os.path.join(path, "latest") if os.path.isdir(path) else path).st_mtime_ns
+                if not is_link(Path(path)):
+                    kept[path] = os.stat(os.path.join(path, "latest") if is_dir(Path(path)) else path).st_mtime_ns
     return kept
 
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from zero2hf.errors import UsageError
+from zero2hf.filesystems.files import PathLike
 from zero2hf.hooks.background import Background, refused
 from zero2hf.hooks.results import Sweep, SweptStep, summed_up
-from zero2hf.pipeline.load import PathLike
 
 _backgrounds: dict[str, Background] = {}  # by their settings
 _refusals: list[SweptStep] = []

@@ -9,9 +9,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from zero2hf.engine.writer import writing
 from zero2hf.errors import BusyError
-from zero2hf.filesystems.local import nearest_existing
+from zero2hf.filesystems.local import nearest_existing, writing
 
 FOLDER = ".zero2hf"
 

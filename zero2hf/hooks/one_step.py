@@ -14,7 +14,7 @@ from zero2hf.api.strip import strip
 from zero2hf.api.verify import verify
 from zero2hf.core import manifest
 from zero2hf.errors import BusyError, CheckpointError, Error, OutputError
-from zero2hf.filesystems.files import read_json
+from zero2hf.filesystems.files import exists, lexists, read_json, real_path
 from zero2hf.filesystems.local import keeping_its_age
 from zero2hf.hooks.ledger import Ledger
 from zero2hf.hooks.placing import convert_into_step
@@ -37,7 +37,7 @@ class _CommandFailed(Error):
 
 def _enters_by_rename(step: Step, output: Path, ledger: Ledger) -> bool:
     folder = step.location.step_folder
-    is_new_inside = folder in output.parents and not os.path.lexists(output)
+    is_new_inside = folder in output.parents and not lexists(output)
     return is_new_inside and os.stat(folder).st_dev == os.stat(ledger.folder).st_dev
 
 
@@ -84,7 +84,7 @@ def _run_command(step: Step, exports: list[Path], orders: SweepOptions, ledger: 
     fields = step.fields | {"output": export, "checkpoint": step.location.step_folder}
     words = [fill(word, fields) for word in orders.then]
     recorded = [read_json(folder / manifest.NAME) for folder in exports]
-    deed = repr((os.path.relpath(os.path.realpath(export), os.path.realpath(step.run)), orders.then))
+    deed = repr((os.path.relpath(real_path(export), real_path(step.run)), orders.then))
     state = repr(
         [(each["source"]["step"], [each["crc32"].get(name) for name in sorted(each["weights"])]) for each in recorded]
     )
@@ -102,7 +102,9 @@ def _run_command(step: Step, exports: list[Path], orders: SweepOptions, ledger: 
 def _explained(error: Exception, result: SweptStep, step: Step, seen: StepSnapshot) -> SweptStep:
     """A step that its trainer took away or is writing has not failed."""
     now = StepSnapshot.at(step)
-    is_moot = not (isinstance(error, _CommandFailed) and (now.saved or os.path.exists(result.output_dir or "")))
+    is_moot = not (
+        isinstance(error, _CommandFailed) and (now.saved or (result.output_dir and exists(result.output_dir)))
+    )
     if is_moot and seen.has_shrunk_to(now):
         return replace(result, status="deleted")
     is_unread = result.output_dir is None and isinstance(error, CheckpointError)

@@ -16,12 +16,12 @@ from zlib_ng import zlib_ng
 
 from zero2hf.api.convert import Conversion, convert
 from zero2hf.core import manifest
-from zero2hf.engine.writer import sync_folder, write_small_files, writing
+from zero2hf.core.model import json_bytes
+from zero2hf.engine.writer import write_small_files
 from zero2hf.errors import CheckpointError
-from zero2hf.filesystems.files import read_json
-from zero2hf.filesystems.local import keeping_its_age
+from zero2hf.filesystems.files import read_json, real_path
+from zero2hf.filesystems.local import keeping_its_age, sync_folder, writing
 from zero2hf.hooks.steps import Step, StepSnapshot
-from zero2hf.libraries.transformers.config import to_bytes
 from zero2hf.models.peft.configs import CONFIG_NAME
 
 
@@ -30,13 +30,13 @@ def _readdress(made: Path, final: Path, tag: Path) -> None:
     edited = {}
     for path in made.rglob(CONFIG_NAME):
         if (content := read_json(path)).get("base_model_name_or_path") == str(made):
-            edited[path] = to_bytes(content | {"base_model_name_or_path": str(final)})
+            edited[path] = json_bytes(content | {"base_model_name_or_path": str(final)})
     for path in made.rglob(manifest.NAME):
         content, folder = read_json(path), final / path.parent.relative_to(made)
-        content["source"]["path"] = os.path.relpath(os.path.realpath(tag), os.path.realpath(folder))
+        content["source"]["path"] = os.path.relpath(real_path(tag), real_path(folder))
         for name in filter(lambda name: path.parent / name in edited, content["files"]):
             content["crc32"][name] = zlib_ng.crc32(edited[path.parent / name])
-        edited[path] = to_bytes(content)
+        edited[path] = json_bytes(content)
     for path in edited:
         os.unlink(path)
     write_small_files(edited)

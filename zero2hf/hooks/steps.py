@@ -8,11 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from zero2hf.core.location import Location
 from zero2hf.errors import CheckpointError
+from zero2hf.filesystems.files import is_link, real_path
 from zero2hf.formats.megatron.folders import TRACKER
 from zero2hf.hooks.sweep_options import fill
 from zero2hf.runs.locate import step_number, steps_of_run
-from zero2hf.runs.trainers import MEGATRON, Location
+from zero2hf.runs.trainers import MEGATRON
 
 _LISTINGS = 5
 _QUIET_SECONDS = 600  # the longest pause in the writing of a save
@@ -51,8 +53,8 @@ def list_steps(run: Path) -> list[Step]:
             break
     else:
         found = steps_of_run(run)
-    links_last = sorted(found, key=lambda location: os.path.islink(location.step_folder))
-    real = {os.path.realpath(location.tag): location for location in reversed(links_last)}
+    links_last = sorted(found, key=lambda location: is_link(location.step_folder))
+    real = {real_path(location.tag): location for location in reversed(links_last)}
     kept = set(real.values())
     return [Step(run, location) for location in reversed(found) if location in kept]
 

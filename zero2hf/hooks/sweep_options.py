@@ -14,7 +14,7 @@ from zero2hf.filesystems.files import absolute
 from zero2hf.options import Options
 
 if TYPE_CHECKING:
-    from zero2hf.pipeline.load import PathLike
+    from zero2hf.filesystems.files import PathLike
 
 FOR_ONE_CHECKPOINT = ("tag", "also", "adapter_dir", "distributed")  # options of `convert` that a run has no use for
 _FIELD = re.compile(r"\{(\w+)\}")

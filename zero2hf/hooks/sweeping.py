@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -13,13 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from zero2hf.errors import BusyError, CheckpointError, UsageError
-from zero2hf.filesystems.files import absolute
+from zero2hf.filesystems.files import PathLike, absolute, lexists
 from zero2hf.hooks.one_step import handle, may_strip
 from zero2hf.hooks.results import Sweep, SweptStep, in_words, summed_up
 from zero2hf.hooks.steps import Step, StepSnapshot, list_steps
 from zero2hf.hooks.sweep_options import SweepOptions, check_last
 from zero2hf.notes import Notes
-from zero2hf.pipeline.load import PathLike
 from zero2hf.runs.locate import is_finished
 
 __all__ = ["Sweep", "SweptStep", "sweep"]
@@ -112,7 +110,7 @@ class _Sweeper:
 def _watch(sweeper: _Sweeper, interval: float) -> None:
     try:
         while True:
-            if os.path.lexists(sweeper.run):  # training may not have started
+            if lexists(sweeper.run):  # training may not have started
                 sweeper.go_through(waits=False)
             time.sleep(interval)
     except KeyboardInterrupt:  # the way to end a watch, but a step that was cut short is no success

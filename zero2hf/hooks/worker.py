@@ -17,6 +17,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from zero2hf.core.location import Location
 from zero2hf.errors import BusyError
 from zero2hf.hooks.one_step import handle
 from zero2hf.hooks.results import SweptStep, in_words
@@ -24,7 +25,7 @@ from zero2hf.hooks.steps import Step
 from zero2hf.hooks.sweep_options import SweepOptions
 from zero2hf.hooks.sweeping import CLAIM_POLL_SECONDS
 from zero2hf.notes import Notes, log
-from zero2hf.runs.trainers import TRAINERS, Location
+from zero2hf.runs.trainers import TRAINERS
 
 _END = (1, "")  # sorts after every request
 

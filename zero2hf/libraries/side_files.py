@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import codecs
 import json
-import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
-from zero2hf.filesystems.files import is_plain_name, list_folder, read_small
+from zero2hf.filesystems.files import is_dir, is_file, is_plain_name, list_folder, read_small
 
 # A tokenizer's files belong together, so they all come from one folder.
 _TOKENIZER = (
@@ -44,13 +43,13 @@ HUB_PATTERNS = ("config.json", *_TOKENIZER, *_TEMPLATES, *_SINGLES)
 
 def _matching(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
     found: dict[str, Path] = {}
-    names = list_folder(folder) if os.path.isdir(folder) else []
+    names = list_folder(folder) if is_dir(folder) else []
     for pattern in patterns:
         outer, _, inner = pattern.partition("/")
         for name in (name for name in names if fnmatch(name, outer)):
             if inner:
                 found |= {f"{name}/{key}": path for key, path in _matching(folder / name, [inner]).items()}
-            elif os.path.isfile(folder / name):
+            elif is_file(folder / name):
                 found[name] = folder / name
     return found
 
@@ -91,7 +90,7 @@ def collect_code(files: dict[str, bytes], folders: Sequence[Path]) -> dict[str, 
     pending = list(_auto_map_modules(files))
     while pending:
         name = f"{pending.pop()}.py"
-        path = next((folder / name for folder in folders if os.path.isfile(folder / name)), None)
+        path = next((folder / name for folder in folders if is_file(folder / name)), None)
         if path and name not in code and is_plain_name(name):
             code[name] = read_small(path)
             text = code[name].decode("utf-8", "replace")

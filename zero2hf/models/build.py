@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from zero2hf.core.checkpoint import Checkpoint, Role, Weights
-from zero2hf.core.model import Adapter, Model, Tensors
-from zero2hf.errors import CheckpointError, ModelError
+from zero2hf.core.location import Location
+from zero2hf.core.model import Adapter, Model, Tensors, json_bytes
+from zero2hf.errors import ModelError
 from zero2hf.filesystems.files import read_json
 from zero2hf.libraries.side_files import collect_code, collect_side_files, count_tokens, has_tokenizer
 from zero2hf.libraries.transformers import config as config_edits
@@ -23,8 +24,7 @@ from zero2hf.models.peft.adapters import AdapterParts, base_name
 from zero2hf.models.peft.names import unwrapped
 from zero2hf.models.training_names import SplitWeights, TrainingNames, clean_names
 from zero2hf.notes import Notes
-from zero2hf.options import Options
-from zero2hf.runs.trainers import Location
+from zero2hf.options import ModelOptions
 from zero2hf.tensors import BFLOAT16, DType, Shape
 from zero2hf.text import some
 
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 class ModelBuilder:
     """transformers is imported only once a model is really needed: it costs seconds."""
 
-    def __init__(self, location: Location, hints: Hints, options: Options, notes: Notes) -> None:
+    def __init__(self, location: Location, hints: Hints, options: ModelOptions, notes: Notes) -> None:
         self._location, self.hints, self._options, self._notes = location, hints, options, notes
 
     def _sources(self, adapter_config: dict[str, str]) -> ModelFolders:
@@ -60,14 +60,9 @@ class ModelBuilder:
         tails = (".".join(parts[start:]) for start in range(len(parts)))
         return next((self._declared_shapes[tail] for tail in tails if tail in self._declared_shapes), None)
 
-    def assemble(self, checkpoint: Checkpoint, need_model: bool = False) -> Model:
+    def build(self, checkpoint: Checkpoint) -> Model:
         options, notes = self._options, self._notes
         forced = options.dtype or self._location.trainer.dtype
-        if checkpoint.masters_lost and options.weights != "module":
-            problem = f"{checkpoint.location.tag} has no *_optim_states.pt files, which hold the master weights"
-            if forced not in (None, checkpoint.precision) or options.weights == "masters":
-                raise CheckpointError(f"{problem}. Restore them, or pass --weights module for the 16-bit copy.")
-            notes.warn(f"{problem}. The {checkpoint.precision} copy that training used is exported.")
         if options.raw and not options.base:
             return raw.state_dict(checkpoint, checkpoint.weights, forced, options, notes)
 
@@ -77,10 +72,12 @@ class ModelBuilder:
             adapter_set.require_none_expected(names)
         adapter_config = adapter_set.main_config if names.parsed else {}
         job = _Job(checkpoint, names, adapter_set, self._sources(adapter_config), forced, options, notes)
-        return job.run(need_model or options.merge_lora or (bool(options.base) and not options.adapter_only))
+        return job.run(options.needs_model or options.merge_lora or (bool(options.base) and not options.adapter_only))
 
 
-def _classes(origin: Path, sources: ModelFolders, options: Options, adapter_config: dict[str, Any]) -> Classes | None:
+def _classes(
+    origin: Path, sources: ModelFolders, options: ModelOptions, adapter_config: dict[str, Any]
+) -> Classes | None:
     if options.no_model_check:
         return None
     from zero2hf.libraries.transformers.classes import find_classes, import_modules
@@ -103,7 +100,7 @@ class _Job:
         adapter_set: AdapterSet,
         sources: ModelFolders,
         forced: DType | None,
-        options: Options,
+        options: ModelOptions,
         notes: Notes,
     ) -> None:
         self.checkpoint, self.names, self.adapter_set, self.sources = checkpoint, names, adapter_set, sources
@@ -224,7 +221,8 @@ class _Job:
             [] if merged else [self._adapter_on_model(adapter, done, origin) for adapter in self.adapters],
             self._extras(done.leftovers),
             self._model_files(done, origin),
-            recipe=config_edits.to_bytes(merged.config.document) if merged else b"",
+            recipe=json_bytes(merged.config.document) if merged else b"",
+            config_path=origin,
         )
 
     def _adapter_on_model(self, adapter: AdapterParts, done: Completed, origin: Path) -> Adapter:
@@ -253,7 +251,7 @@ class _Job:
                 "The tensors keep their training names and were not checked against a model"
                 + ("." if self.options.no_model_check else f", since {why}. {remedy}.")
             )
-        files["config.json"] = config_edits.to_bytes(document)
+        files["config.json"] = json_bytes(document)
         if self.options.trust_remote_code:
             files |= collect_code(files, [origin.parent, *self.sources.folders])
         return files

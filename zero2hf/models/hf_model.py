@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from zero2hf.libraries.transformers.config import Document
+from zero2hf.core.model import Document
 from zero2hf.tensors import LazyTensor
 
 

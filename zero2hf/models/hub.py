@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from zero2hf.containers.hf_weights import MODEL_ENTRIES, find_entry
 from zero2hf.errors import ModelError
-from zero2hf.filesystems.files import absolute
+from zero2hf.filesystems.files import absolute, is_dir, is_file
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _WEIGHTS = (
@@ -20,9 +19,9 @@ _WEIGHTS = (
 
 def local_folder(name: str) -> Path | None:
     path = absolute(name)
-    if os.path.isfile(path):
+    if is_file(path):
         return path.parent
-    return path if os.path.isdir(path) else None
+    return path if is_dir(path) else None
 
 
 def cached_folder(name: str, revision: str | None) -> Path | None:
@@ -41,7 +40,7 @@ def cached_folder(name: str, revision: str | None) -> Path | None:
 def config_file(name: str, beside: Sequence[str] = ()) -> Path:
     """`name` may be the file itself. From the Hub, the files `beside` it come too."""
     path = absolute(name)
-    return path if os.path.isfile(path) else fetch_folder(name, ["config.json", *beside], False) / "config.json"
+    return path if is_file(path) else fetch_folder(name, ["config.json", *beside], False) / "config.json"
 
 
 def fetch_folder(name: str, files: Sequence[str], weights: bool, revision: str | None = None) -> Path:

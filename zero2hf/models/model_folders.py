@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zero2hf.containers.hf_weights import MODEL_ENTRIES, find_entry, read_weights
+from zero2hf.core.location import Location
+from zero2hf.core.model import Document
 from zero2hf.errors import ModelError
-from zero2hf.filesystems.files import read_json
+from zero2hf.filesystems.files import exists, is_file, read_json, real_path
 from zero2hf.libraries.side_files import HUB_PATTERNS, collect_side_files, count_tokens
-from zero2hf.libraries.transformers.config import Document
 from zero2hf.models import hub
 from zero2hf.notes import Notes
-from zero2hf.options import Options
-from zero2hf.runs.trainers import Location
+from zero2hf.options import ModelOptions
 from zero2hf.tensors import LazyTensor
 
 
@@ -27,7 +27,9 @@ class Base:
 class ModelFolders:
     """`named` is the base model that the checkpoint itself mentions. It is fetched only when it is needed."""
 
-    def __init__(self, location: Location, options: Options, named: str | None, revision: str | None, notes: Notes):
+    def __init__(
+        self, location: Location, options: ModelOptions, named: str | None, revision: str | None, notes: Notes
+    ):
         self._location, self._options, self._notes = location, options, notes
         self.named, self._revision = named, revision
         self._files = [*HUB_PATTERNS, *(["*.py"] if options.trust_remote_code else [])]
@@ -44,13 +46,13 @@ class ModelFolders:
     def find_config(self) -> Path | None:
         if self._options.config and self._given:
             path = Path(self._options.config).expanduser()
-            path = path if os.path.isfile(path) else self._given / "config.json"
-            if not os.path.isfile(path):
+            path = path if is_file(path) else self._given / "config.json"
+            if not is_file(path):
                 raise ModelError(f"{self._given} has no config.json. Give --config the model's folder or Hub id.")
             return path
         for folder in (*self._near, *filter(None, [self._base])):
             # A run folder may hold the config of something else, DeepSpeed's own for one.
-            if os.path.exists(folder / "config.json") and "model_type" in read_json(folder / "config.json"):
+            if exists(folder / "config.json") and "model_type" in read_json(folder / "config.json"):
                 return folder / "config.json"
         return None
 
@@ -71,7 +73,7 @@ class ModelFolders:
             return None
         roots = [Path.cwd(), *self._location.step_folder.parents]
         paths = (root / os.path.expanduser(self.named) for root in roots)
-        found = {os.path.realpath(path): path for path in paths if os.path.isfile(path / "config.json")}
+        found = {str(real_path(path)): path for path in paths if is_file(path / "config.json")}
         if len(found) > 1:
             self._notes.warn(f"The base model '{self.named}' could be any of {', '.join(found)}, so none is used.")
             return None
@@ -84,7 +86,7 @@ class ModelFolders:
 
     def added_beyond_vocabulary(self, base: Path | None) -> str | None:
         """Says so if training's tokenizer has tokens that neither the base's tokenizer nor its embedding has."""
-        if base is None or not os.path.exists(base / "config.json"):
+        if base is None or not exists(base / "config.json"):
             return None
         rows, tokens = vocabulary_of(read_json(base / "config.json")), count_tokens(collect_side_files(self.folders))
         if rows is None or tokens <= max(rows, count_tokens(collect_side_files([base]))):
@@ -124,7 +126,7 @@ def vocabulary_of(config: Document) -> int | None:
 
 
 def _is_quantised(folder: Path) -> bool:
-    config: Document = read_json(folder / "config.json") if os.path.exists(folder / "config.json") else {}
+    config: Document = read_json(folder / "config.json") if exists(folder / "config.json") else {}
     return bool(config.get("quantization_config"))
 
 

@@ -9,19 +9,18 @@ from zero2hf.core.model import Model, Tensors
 from zero2hf.errors import CheckpointError
 from zero2hf.models.training_names import SplitWeights, clean_names, packed_names
 from zero2hf.notes import Notes
-from zero2hf.options import Options
-from zero2hf.tensors import DType, LazyTensor, cast
+from zero2hf.options import ModelOptions
+from zero2hf.tensors import DType, LazyTensor
 from zero2hf.text import count, some
 
 
 def as_trained(weights: Mapping[str, Weight], dtype: DType | None) -> Tensors:
     """Without `dtype`, each tensor gets the one that it had in the running model."""
     packed = packed_names(weights)
-    values: dict[str, LazyTensor] = {}
-    for name, weight in weights.items():
-        if weight.tensor is not None:
-            values[name] = weight.tensor if name in packed else cast(weight.tensor, dtype or weight.dtype)
-    return Tensors(values, packed | {name for name in values if weights[name].role is Role.BUFFER})
+    values = {name: weight.tensor for name, weight in weights.items() if weight.tensor is not None}
+    buffers = {name for name in values if weights[name].role is Role.BUFFER}
+    dtypes = {name: dtype or weights[name].dtype for name in values if name not in packed}
+    return Tensors(values, packed | buffers, dtypes=dtypes)
 
 
 def only_trained(weights: Weights) -> Weights:
@@ -49,7 +48,9 @@ def with_filled(weights: Weights, parts: SplitWeights, base: Mapping[str, LazyTe
     return filled
 
 
-def state_dict(checkpoint: Checkpoint, weights: Weights, dtype: DType | None, options: Options, notes: Notes) -> Model:
+def state_dict(
+    checkpoint: Checkpoint, weights: Weights, dtype: DType | None, options: ModelOptions, notes: Notes
+) -> Model:
     weights = {name: weight for name, weight in weights.items() if name.startswith(options.prefix or "")}
     if options.exclude_frozen_parameters:
         weights = only_trained(weights)

@@ -7,8 +7,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from zero2hf.core.checkpoint import Role, Weight, Weights
-from zero2hf.core.wrappers import without_wrappers
+from zero2hf.core.checkpoint import Role, Weight, Weights, without_wrappers
 from zero2hf.errors import CheckpointError
 from zero2hf.models.peft import names as peft_names
 from zero2hf.models.peft.names import AdapterName

@@ -11,9 +11,9 @@ from zero2hf.core.model import Model
 from zero2hf.engine.blocks import storages_of
 from zero2hf.errors import ModelError
 from zero2hf.filesystems.files import read_json
-from zero2hf.formats.huggingface.checks import as_loaded, skeleton_of
 from zero2hf.formats.huggingface.side_files import config_differences
 from zero2hf.formats.huggingface.source import Export, Part
+from zero2hf.libraries import skeleton_of
 from zero2hf.models.build import ModelBuilder
 from zero2hf.models.hints import Hints
 from zero2hf.models.peft.configs import CONFIG_NAME, DEFAULT
@@ -22,6 +22,7 @@ from zero2hf.notes import Notes
 from zero2hf.options import Options
 from zero2hf.tensors import FLOAT32, LazyTensor
 from zero2hf.text import count
+from zero2hf.transforms import cast_model
 
 Named = dict[str, LazyTensor]
 _SCALING = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
@@ -63,7 +64,7 @@ def _side_of_assembly(assembly: Model) -> Side:
     single = len(assembly.adapters) == 1
     adapters = {DEFAULT if single else a.name: (dict(a.tensors.values), a.config) for a in assembly.adapters}
     return Side(
-        dict(assembly.model.values) if assembly.model else {},
+        dict(assembly.weights.values) if assembly.weights else {},
         adapters,
         dict(assembly.extras.values),
         json.loads(assembly.files.get("config.json", "{}")),
@@ -92,7 +93,7 @@ def pair_exports(left: Export, right: Export, options: Options) -> tuple[Side, S
     if sides[0].model.keys() != sides[1].model.keys():  # tied copies, or another release's names
         for side, config in zip(sides, (left.config or right.config, right.config or left.config), strict=True):
             if side.model and (skeleton := skeleton_of(config, options)):
-                side.model = as_loaded(side.model, skeleton)
+                side.model = (skeleton).as_loaded(side.model)
     return sides
 
 
@@ -108,14 +109,14 @@ def _as_exported(checkpoint: Checkpoint, export: Export, hints: Hints, options: 
     elif export.config and not options.config:
         options = replace(options, config=str(export.config))
     try:
-        return ModelBuilder(checkpoint.location, hints, options, Notes(silent=True)).assemble(checkpoint)
+        return cast_model(ModelBuilder(checkpoint.location, hints, options, Notes(silent=True)).build(checkpoint))
     except ModelError:
         if not export.adapters or options.adapter_config:
             raise
     folder = min((part.folder for part in export.adapters), key=lambda folder: len(folder.parts))
     notes.remark(f"The adapter's config is taken from {folder}, so it is not compared.")
     options = replace(options, adapter_config=str(folder))
-    return ModelBuilder(checkpoint.location, hints, options, Notes(silent=True)).assemble(checkpoint)
+    return cast_model(ModelBuilder(checkpoint.location, hints, options, Notes(silent=True)).build(checkpoint))
 
 
 def _pair_state_dicts(checkpoint: Checkpoint, theirs: Side, notes: Notes) -> tuple[Side, Side]:
@@ -139,8 +140,8 @@ def pair_checkpoint_and_export(
     if export.model is None and not checkpoint.frozen_excluded:
         notes.warn("The export is an adapter alone, so whatever the checkpoint holds of the base was not compared.")
     if assembly.skeleton and ours.model.keys() != theirs.model.keys():
-        ours.model = as_loaded(ours.model, assembly.skeleton)
-        theirs.model = as_loaded(theirs.model, skeleton_of(export.config, options) or assembly.skeleton)
+        ours.model = (assembly.skeleton).as_loaded(ours.model)
+        theirs.model = (skeleton_of(export.config, options) or assembly.skeleton).as_loaded(theirs.model)
     exported = {path for part in export.parts for path in part.files}
     borrowed = [
         name for name, t in ours.model.items() if t.numel and {s.file.path for s in storages_of([t])} <= exported

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from zero2hf.containers.layout import FileLayout
 from zero2hf.core.checkpoint import Checkpoint
+from zero2hf.core.model import Tensors
 from zero2hf.engine.background_writer import BackgroundWriter
 from zero2hf.engine.progress import Advance
 from zero2hf.filesystems.local import move_into_place, uninterrupted
@@ -22,6 +23,7 @@ from zero2hf.models.training_names import TrainingNames, clean_names
 from zero2hf.options import Options
 from zero2hf.tensors import DType, LazyTensor
 from zero2hf.tensors.lazy import Cast
+from zero2hf.transforms import rounded
 
 WORTH_IT_BYTES = 100 * 10**6
 
@@ -40,7 +42,7 @@ def likely_files(checkpoint: Checkpoint, dtype: DType, options: Options) -> dict
     weights = {name: weight for name, weight in clean_names(checkpoint.weights).items() if not weight.tied_to}
     if TrainingNames(weights).parsed or any(".experts." in name for name in weights):
         return {}
-    files = model_files(raw.as_trained(weights, dtype), options.format, options.max_shard_size, None)
+    files = model_files(Tensors(rounded(raw.as_trained(weights, dtype))), options.format, options.max_shard_size, None)
     return files if sum(layout.size for layout in files.values()) >= WORTH_IT_BYTES else {}
 
 

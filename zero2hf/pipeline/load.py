@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
-
 from zero2hf.core.checkpoint import Checkpoint
-from zero2hf.errors import UsageError
-from zero2hf.filesystems.files import absolute
+from zero2hf.core.location import Location
+from zero2hf.errors import CheckpointError, UsageError
+from zero2hf.filesystems.files import PathLike, absolute
 from zero2hf.formats.deepspeed.read.copies import check_copies
 from zero2hf.formats.deepspeed.read.rank_files import RankFiles
 from zero2hf.formats.deepspeed.read.rank_set import RankSet
@@ -20,9 +19,6 @@ from zero2hf.models.hints import read_hints
 from zero2hf.notes import Notes
 from zero2hf.options import Options
 from zero2hf.runs.locate import NoCheckpoint, locate, locate_also
-from zero2hf.runs.trainers import Location
-
-PathLike = str | os.PathLike[str]
 
 
 def find(path: PathLike, options: Options, notes: Notes) -> Location | Export:
@@ -60,6 +56,12 @@ def read_checkpoint(
         raise UsageError(f"--family and --vocab-size are for Megatron, and {location.tag} is not. Leave them out.")
     reader, assembler = open_reader(location, options, notes)
     checkpoint = reader.read(use_masters=options.weights != "module", shape_of=assembler.shape_of)
+    forced = options.dtype or location.trainer.dtype
+    if checkpoint.masters_lost and options.weights != "module":
+        problem = f"{checkpoint.location.tag} has no *_optim_states.pt files, which hold the master weights"
+        if forced not in (None, checkpoint.precision) or options.weights == "masters":
+            raise CheckpointError(f"{problem}. Restore them, or pass --weights module for the 16-bit copy.")
+        notes.warn(f"{problem}. The {checkpoint.precision} copy that training used is exported.")
     if options.weights is None and not options.dry_run:  # naming --weights says which side to trust
         check_copies(checkpoint.probes, options.num_proc, notes)
     return checkpoint, assembler

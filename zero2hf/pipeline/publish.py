@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack, nullcontext, suppress
@@ -20,7 +19,7 @@ from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import FiniteCheck
 from zero2hf.engine.writer import WriteFiles, write_small_files
 from zero2hf.errors import Error, OutputError
-from zero2hf.filesystems.descriptors import require_unchanged
+from zero2hf.filesystems.files import real_path, require_unchanged
 from zero2hf.filesystems.local import clear_leftovers, keeping_its_age, require_space, staging_in
 from zero2hf.formats.huggingface.target import Folder
 from zero2hf.notes import Notes
@@ -74,8 +73,8 @@ class Exporter(ExitStack):
         checkpoint, options = self._checkpoint, self._options
         manifests = [Manifest.describe(each, checkpoint, assembly.dtype, options, assembly.recipe) for each in folders]
         read = {storage.file for storage in storages_of(t for part in assembly.parts for t in part.values.values())}
-        inputs = {Path(os.path.realpath(file.path.parent), file.path.name) for file in read}
-        inputs |= {Path(os.path.realpath(file.path)) for file in read}
+        inputs = {Path(real_path(file.path.parent), file.path.name) for file in read}
+        inputs |= {real_path(file.path) for file in read}
         paths, step = [folder.path for folder in folders], checkpoint.location.step_folder
 
         def plan() -> list[Replacement]:
@@ -96,7 +95,7 @@ class Exporter(ExitStack):
         if replacements and not options.dry_run:
             self._stage(replacements, assembly)
             # Also those that gave only names and shapes.
-            run_all(require_unchanged, (file.file for file in checkpoint.files), options.num_proc)
+            run_all(require_unchanged, checkpoint.files, options.num_proc)
             commit(replacements, [self._stagings[replacement.folder.path] for replacement in replacements])
         return bool(replacements)
 

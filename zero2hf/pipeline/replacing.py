@@ -16,10 +16,9 @@ from zlib_ng import zlib_ng
 from zero2hf.containers import hf_weights
 from zero2hf.core import manifest
 from zero2hf.core.manifest import Manifest
-from zero2hf.engine.writer import sync_folder, writing
 from zero2hf.errors import CheckpointError, OutputError
-from zero2hf.filesystems.files import list_folder, read_small
-from zero2hf.filesystems.local import move_into_place, remove, uninterrupted
+from zero2hf.filesystems.files import is_dir, is_file, is_link, lexists, list_folder, read_small, real_path
+from zero2hf.filesystems.local import move_into_place, remove, sync_folder, uninterrupted, writing
 from zero2hf.formats.huggingface.target import ADAPTER_FOLDER, Folder
 from zero2hf.models.peft.configs import CONFIG_NAME
 from zero2hf.text import some
@@ -88,9 +87,9 @@ def plan_replacement(
 ) -> Replacement:
     """`inputs` are the real paths of the files that the export reads, and `step` is the checkpoint's folder."""
     path, previous = folder.path, Manifest.read(folder.path)
-    listed = [*(list_folder(path) if os.path.isdir(path) else ()), *folder.weights]
+    listed = [*(list_folder(path) if is_dir(path) else ()), *folder.weights]
     listed += [*(previous.names if previous else ()), *_stale_adapter(folder, others, previous)]
-    present = [name for name in dict.fromkeys(listed) if os.path.lexists(path / name)]
+    present = [name for name in dict.fromkeys(listed) if lexists(path / name)]
     old_weights = list(filter(_is_weights, present))
     stale = [name for name in old_weights if name not in folder.weights]
     # Beside a model, an adapter's config makes transformers load an adapter on top of it.
@@ -102,7 +101,7 @@ def plan_replacement(
         return Replacement(folder, new, {}, [], [], is_done=True)
 
     # A link is replaced, not what it leads to; so compare places, not targets.
-    if read := [name for name in old_weights if Path(os.path.realpath(path), name) in inputs]:
+    if read := [name for name in old_weights if Path(real_path(path), name) in inputs]:
         raise OutputError(f"{path / read[0]} is an input of this conversion. Choose another output folder.")
     ours = previous is not None and new.is_same_conversion(previous)
     if not force and not folder.is_trainers:
@@ -113,8 +112,8 @@ def plan_replacement(
             raise OutputError(
                 f"{path} holds other weights ({some(foreign)}). Pass --force to replace them, or choose another folder."
             )
-        touched = [name for name in (*changed, *stale) if not _is_weights(name) and os.path.lexists(path / name)]
-        if touched and not ours and os.path.realpath(path) == os.path.realpath(step):
+        touched = [name for name in (*changed, *stale) if not _is_weights(name) and lexists(path / name)]
+        if touched and not ours and real_path(path) == real_path(step):
             raise OutputError(
                 f"{path / touched[0]} is the checkpoint's own and would change. Choose another folder, or pass --force."
             )
@@ -133,7 +132,7 @@ class Renames:
         self.undo: list[tuple[Path, Path]] = []
 
     def move(self, source: Path, target: Path) -> None:
-        final = os.path.lexists(target)  # what is replaced this way cannot come back
+        final = lexists(target)  # what is replaced this way cannot come back
         move_into_place(source, target)
         if final:
             self.undo.clear()
@@ -142,10 +141,10 @@ class Renames:
 
     def set_aside(self, path: Path, staging: Path) -> None:
         """Into the staging folder. That is also quick, where deleting a large file is not."""
-        if not os.path.lexists(path):
+        if not lexists(path):
             return
         with writing(path):
-            if os.path.isdir(path) and not os.path.islink(path):
+            if is_dir(path) and not is_link(path):
                 raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
             movable = os.stat(path.parent).st_dev == os.stat(staging).st_dev
         if movable:
@@ -155,7 +154,7 @@ class Renames:
 
     def overwrite(self, source: Path, target: Path) -> None:
         """For a small file that may not be absent at any moment."""
-        if not os.path.isfile(target):
+        if not is_file(target):
             self.move(source, target)
             return
         backup = source.with_name(f"{_SET_ASIDE}{len(self.undo)}")

@@ -9,10 +9,9 @@ from pathlib import Path
 from zero2hf.containers import hf_weights
 from zero2hf.core.plan import Plan
 from zero2hf.engine.readback import file_matches
-from zero2hf.engine.writer import sync_folder
 from zero2hf.errors import OutputError
-from zero2hf.filesystems.files import list_folder
-from zero2hf.filesystems.local import require_folder
+from zero2hf.filesystems.files import is_dir, lexists, list_folder, real_path
+from zero2hf.filesystems.local import require_folder, sync_folder
 from zero2hf.formats.megatron import modelscope_folder
 from zero2hf.formats.megatron.folders import TRACKER
 from zero2hf.pipeline.replacing import all_or_none
@@ -39,7 +38,7 @@ def _units(plan: Plan) -> list[str]:
 
 def _going(plan: Plan, output: Path) -> list[str]:
     names = dict.fromkeys((*reversed(_units(plan)), *_matches(output, plan.stale)))
-    return [name for name in names if os.path.lexists(output / name)]
+    return [name for name in names if lexists(output / name)]
 
 
 def is_in_place(plan: Plan, output: Path, threads: int) -> bool:
@@ -52,7 +51,7 @@ def is_in_place(plan: Plan, output: Path, threads: int) -> bool:
 
 
 def _require_no_other_kind(kind: str, output: Path) -> None:
-    present = list_folder(output) if os.path.isdir(output) else []
+    present = list_folder(output) if is_dir(output) else []
     others = [name for name in present if name == "latest" or hf_weights.MODEL_FILES.fullmatch(name)]
     others += _matches(output, (sign for other, signs in _SIGNS.items() if other != kind for sign in signs))
     if others:
@@ -62,9 +61,9 @@ def _require_no_other_kind(kind: str, output: Path) -> None:
 def require_replaceable(plan: Plan, output: Path, inputs: Iterable[Path], force: bool) -> None:
     require_folder(output)
     names = _going(plan, output)
-    going = {Path(os.path.realpath((output / name).parent), Path(name).name) for name in names}
+    going = {Path(real_path((output / name).parent), Path(name).name) for name in names}
     for path in inputs:
-        spellings = (Path(os.path.realpath(path)), Path(os.path.realpath(path.parent), path.name))
+        spellings = (real_path(path), Path(real_path(path.parent), path.name))
         if any(going & {spelling, *spelling.parents} for spelling in spellings):
             raise OutputError(f"{path} is an input, and would be replaced. Choose another output folder.")
     _require_no_other_kind(_KINDS[plan.format], output)

@@ -6,16 +6,28 @@ import os
 import re
 from pathlib import Path
 
+from zero2hf.core.location import Location
 from zero2hf.errors import BusyError, CheckpointError, UsageError
-from zero2hf.filesystems.files import absolute, is_plain_name, list_folder, read_line, unreadable
-from zero2hf.filesystems.peer import peer_of
+from zero2hf.filesystems.base import is_local
+from zero2hf.filesystems.files import (
+    absolute,
+    exists,
+    is_dir,
+    is_link,
+    is_plain_name,
+    is_readable,
+    lexists,
+    list_folder,
+    read_line,
+    source_file,
+)
 from zero2hf.formats.deepspeed.read import rank_files
 from zero2hf.formats.deepspeed.read.rank_files import rank_file_kind
 from zero2hf.formats.megatron import folders as megatron
 from zero2hf.formats.vllm.source import explain_vllm
 from zero2hf.notes import Notes
 from zero2hf.runs.order import names_give_order, numbers_in_name, oldest_first, stored_step
-from zero2hf.runs.trainers import ACCELERATE, MEGATRON, Location
+from zero2hf.runs.trainers import ACCELERATE, MEGATRON, location_of
 from zero2hf.text import some
 
 _POINTERS = ("latest", "latest_universal", megatron.TRACKER)
@@ -33,11 +45,11 @@ def is_tag_folder(folder: Path) -> bool:
 
 def _subfolders(folder: Path) -> list[Path]:
     paths = (folder / name for name in list_folder(folder))
-    return [path for path in paths if os.path.isdir(path) and os.access(path, os.R_OK | os.X_OK)]
+    return [path for path in paths if is_dir(path) and is_readable(path)]
 
 
 def _tag_parent(folder: Path) -> Path:
-    return folder / "accelerator_state" if os.path.isdir(folder / "accelerator_state") else folder
+    return folder / "accelerator_state" if is_dir(folder / "accelerator_state") else folder
 
 
 def tags_in(folder: Path) -> list[Path]:
@@ -45,7 +57,7 @@ def tags_in(folder: Path) -> list[Path]:
 
 
 def _pointer(folder: Path) -> Path | None:
-    return next((folder / name for name in _POINTERS if os.path.lexists(folder / name)), None)
+    return next((folder / name for name in _POINTERS if lexists(folder / name)), None)
 
 
 def _pointed_at(pointer: Path) -> str:
@@ -54,9 +66,9 @@ def _pointed_at(pointer: Path) -> str:
 
 def _located(tag: Path) -> Location:
     if not ACCELERATE.owns(tag):
-        return Location.of(tag)
+        return location_of(tag)
     others = (path.name for path in tags_in(tag.parent) if path != tag and ACCELERATE.owns(path))
-    return Location.of(tag, tuple(others))
+    return location_of(tag, tuple(others))
 
 
 def step_number(location: Location) -> int | None:
@@ -80,15 +92,15 @@ def steps_of_run(folder: Path, depth: int = _RUN_DEPTH) -> list[Location]:
 def is_finished(location: Location) -> bool:
     """By the trainer's own signs. Whether the files are whole is the reader's business."""
     if location.trainer.finished:
-        return os.path.exists(location.step_folder / location.trainer.finished)
+        return exists(location.step_folder / location.trainer.finished)
     pointer = _pointer(location.tag.parent)
-    if pointer is None and os.path.exists(location.tag.parent / "last_checkpoint"):  # mmengine's
+    if pointer is None and exists(location.tag.parent / "last_checkpoint"):  # mmengine's
         pointer = location.tag.parent / "last_checkpoint"
     if pointer is None:  # Megatron always writes one, after its first save
         return location.trainer is not MEGATRON
     if pointer.name == megatron.TRACKER and _pointed_at(pointer) == megatron.RELEASE:
         return location.tag.name == megatron.RELEASE  # training from it has not finished a save yet
-    last = Location.of(location.tag.parent / (Path(_pointed_at(pointer)).name or "_"))
+    last = location_of(location.tag.parent / (Path(_pointed_at(pointer)).name or "_"))
     if location.trainer is MEGATRON or names_give_order([location, last]):
         return numbers_in_name(location) <= numbers_in_name(last)
     return stored_step(location) <= stored_step(last)
@@ -119,14 +131,11 @@ def _follow(pointer: Path) -> Path:
 
 
 def _folder_of(path: Path) -> Path:
-    try:
-        os.stat(path)
-    except OSError as error:
-        raise unreadable(path, error) from error
+    source_file(path)  # says why, if it cannot be reached
     for folder in (path, path.parent):  # a rank's folder, or its file
-        if megatron.RANK_FOLDER.fullmatch(folder.name) and os.path.isdir(folder):
+        if megatron.RANK_FOLDER.fullmatch(folder.name) and is_dir(folder):
             return folder.parent
-    if os.path.isdir(path):
+    if is_dir(path):
         return path
     if rank_file_kind(path.name) or path.name in _POINTERS or is_tag_folder(path.parent):
         return path.parent
@@ -137,7 +146,7 @@ def _folder_of(path: Path) -> Path:
 
 
 def _nothing_in(folder: Path) -> CheckpointError:
-    names = set(list_folder(folder)) | {name for name in (".metadata",) if os.path.exists(folder / name)}
+    names = set(list_folder(folder)) | {name for name in (".metadata",) if exists(folder / name)}
     if names & {".metadata", "pytorch_model_fsdp_0", "pytorch_model_fsdp.bin"}:
         return CheckpointError(f"{folder} is an FSDP or torch.distributed checkpoint, which is not supported.")
     if explanation := explain_vllm(folder, names):
@@ -152,7 +161,7 @@ def _nothing_in(folder: Path) -> CheckpointError:
 
 def is_run(folder: Path) -> bool:
     """Whether `folder` stands for several steps, or holds steps further down."""
-    if not os.path.isdir(folder) or is_tag_folder(folder):
+    if not is_dir(folder) or is_tag_folder(folder):
         return False
     steps = steps_of_run(folder)
     return bool(steps) and (len(steps) > 1 or steps[0].tag.parent != _tag_parent(folder))
@@ -165,7 +174,7 @@ def locate(path: str | os.PathLike[str], tag: str | None, notes: Notes, whole_st
     folder = _folder_of(absolute(path))
     if is_tag_folder(folder) and tag in (None, folder.name):
         # Through a link, the trainer's other files lie around the real folder.
-        linked = os.path.islink(folder) and _pointer(folder.parent) is None
+        linked = is_link(folder) and _pointer(folder.parent) is None
         return _located(folder.resolve() if linked else folder)
     if tag is not None:
         if is_tag_folder(_tag_parent(folder) / tag):
@@ -190,7 +199,7 @@ def locate(path: str | os.PathLike[str], tag: str | None, notes: Notes, whole_st
 
 def locate_also(path: str | os.PathLike[str], main: Location) -> Path:
     """The folder under `path` that holds more ranks of `main`."""
-    if peer_of(path):
+    if not is_local(path):
         return Path(path)
     folder = _folder_of(absolute(path))
     if is_tag_folder(folder):

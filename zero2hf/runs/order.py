@@ -11,10 +11,11 @@ from functools import lru_cache
 from pathlib import Path
 
 from zero2hf.containers.torch_file import read_torch_file
+from zero2hf.core.location import Location
 from zero2hf.errors import CheckpointError
 from zero2hf.formats.deepspeed.read.rank_files import FileKind, RankFiles
 from zero2hf.formats.deepspeed.read.states import ModelState
-from zero2hf.runs.trainers import MEGATRON, Location
+from zero2hf.runs.trainers import MEGATRON
 
 
 def numbers_in_name(location: Location) -> tuple[int, ...]:

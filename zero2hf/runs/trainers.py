@@ -2,38 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
+from zero2hf.core.location import VALUE_HEAD, Location, Trainer
+from zero2hf.filesystems.files import exists, is_dir
 from zero2hf.formats.megatron.folders import is_iteration
 from zero2hf.formats.megatron.modelscope_folder import holds_modelscope, root_of
-from zero2hf.tensors import BFLOAT16, DType
-
-DEFAULT_OUTPUT = "hf"
-_VALUE_HEAD = ("v_head.*",)  # TRL's wrapper, under any trainer
-
-
-@dataclass(frozen=True)
-class Trainer:
-    """Paths are relative to the step folder; `{tag}` stands for the tag's name."""
-
-    name: str
-    owns: Callable[[Path], bool]  # given a tag folder
-    levels_up: int  # from the tag folder to the step folder; 0 where each tag is a step
-    config: tuple[str, ...] = (".",)
-    tokenizer: tuple[str, ...] = ()  # besides the folders of `config`
-    adapter: tuple[str, ...] = (".",)
-    finished: str | None = None  # a file that the trainer writes last
-    extras: tuple[str, ...] = _VALUE_HEAD  # trained tensors that are rightly no part of the model
-    prefix: str | None = None  # the model, when several sub-modules fit
-    wraps: bool = False  # the model is always an attribute of something else
-    dtype: DType | None = None  # of the export, whatever training used
-    model_output: str | None = None  # where the trainer's other tools expect the result
-    adapter_output: str | None = None
-    megatron: bool = False  # its files hold Megatron's slices, not DeepSpeed's
+from zero2hf.tensors import BFLOAT16
 
 
 def _named(pattern: str, path: Path) -> bool:
@@ -41,17 +17,17 @@ def _named(pattern: str, path: Path) -> bool:
 
 
 def _is_m4(tag: Path) -> bool:
-    return tag.parent.name == "accelerator_state" and os.path.isdir(tag.parent.parent / "unwrapped_model")
+    return tag.parent.name == "accelerator_state" and is_dir(tag.parent.parent / "unwrapped_model")
 
 
 def _is_hugging_face(tag: Path) -> bool:
     markers = ("trainer_state.json", "training_args.bin")
-    return _named(r"checkpoint-\d+", tag.parent) or any(os.path.exists(tag.parent / name) for name in markers)
+    return _named(r"checkpoint-\d+", tag.parent) or any(exists(tag.parent / name) for name in markers)
 
 
 def _is_openrlhf(tag: Path) -> bool:
     signs = (tag / "metric.json", tag.parent / f"{tag.name}_hf")
-    return _named("_actor|_critic", tag.parent) or any(map(os.path.exists, signs))
+    return _named("_actor|_critic", tag.parent) or any(map(exists, signs))
 
 
 M4 = Trainer(
@@ -74,7 +50,7 @@ HUGGING_FACE = Trainer(
     config=(".", ".."),
     adapter=(".", ".."),
     finished="trainer_state.json",
-    extras=(*_VALUE_HEAD, "value_model.*", "critic_backbone.*"),
+    extras=(*VALUE_HEAD, "value_model.*", "critic_backbone.*"),
     prefix="policy.",
 )
 ACCELERATE = Trainer("accelerate", lambda tag: _named(r"pytorch_model(_\d+)?", tag), 1, finished="latest")
@@ -112,30 +88,5 @@ TRAINERS = (
 )
 
 
-@dataclass(frozen=True)
-class Location:
-    """One saved state of one model."""
-
-    tag: Path  # the folder with the rank files
-    trainer: Trainer
-    siblings: tuple[str, ...] = ()  # the tags of other models in the same step
-
-    @staticmethod
-    def of(tag: Path, siblings: tuple[str, ...] = ()) -> Location:
-        return Location(tag, next(trainer for trainer in TRAINERS if trainer.owns(tag)), siblings)
-
-    @property
-    def step_folder(self) -> Path:
-        return (self.tag, *self.tag.parents)[self.trainer.levels_up]
-
-    def folders(self, patterns: tuple[str, ...]) -> list[Path]:
-        paths = (self.step_folder / pattern.replace("{tag}", self.tag.name) for pattern in patterns)
-        return list(dict.fromkeys(Path(os.path.normpath(path)) for path in paths))
-
-    @property
-    def default_output(self) -> Path:
-        if self.trainer.levels_up == 0:
-            return self.tag.parent / DEFAULT_OUTPUT / self.tag.name
-        if self.siblings:
-            return self.step_folder / DEFAULT_OUTPUT / self.tag.name
-        return self.step_folder / (self.trainer.model_output or DEFAULT_OUTPUT)
+def location_of(tag: Path, siblings: tuple[str, ...] = ()) -> Location:
+    return Location(tag, next(trainer for trainer in TRAINERS if trainer.owns(tag)), siblings)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
+from zero2hf.filesystems.files import stat_of
 from zero2hf.filesystems.peer import local_part
 from zero2hf.tensors import SourceFile
 
@@ -14,10 +13,9 @@ from zero2hf.tensors import SourceFile
 def local_twin(file: SourceFile, folders: Sequence[Path]) -> SourceFile | None:
     """The same file as this process sees it. A namesake on another node's disk is not the same."""
     for path in (local_part(file.path), *(folder / file.path.name for folder in folders)):
-        with suppress(OSError):
-            status = os.stat(path)
-            if (status.st_size, status.st_mtime_ns) == (file.size, file.modified_ns):
-                return SourceFile(path, file.size, file.modified_ns, status.st_ino)
+        status = stat_of(path)
+        if status and (status.st_size, status.st_mtime_ns) == (file.size, file.modified_ns):
+            return SourceFile(path, file.size, file.modified_ns, status.st_ino)
     return None
 
 

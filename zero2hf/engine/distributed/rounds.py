@@ -5,7 +5,6 @@ Lockstep bounds memory, and lets everyone learn of a failure within one round.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -23,6 +22,7 @@ from zero2hf.engine.progress import Advance
 from zero2hf.engine.values import FiniteCheck
 from zero2hf.engine.writer import FileWriter
 from zero2hf.errors import Error
+from zero2hf.filesystems.files import exists
 from zero2hf.tensors import Storage
 
 TASKS_IN_A_ROUND = 16
@@ -61,9 +61,7 @@ class _Worker:
         self.written: list[int] = []
         sources = list(dict.fromkeys(storage.file for storage in job.storages))
         twins = {file: twin for file in sources if (twin := local_twin(file, folders))}
-        views = group.gather(
-            ({n for n, file in enumerate(sources) if file in twins}, all(map(os.path.exists, job.files)))
-        )
+        views = group.gather(({n for n, file in enumerate(sources) if file in twins}, all(map(exists, job.files))))
         holders = dict(zip(sources, assign_sources([seen for seen, _ in views], len(sources)), strict=True))
         writers = [rank for rank, (_, sees_output) in enumerate(views) if sees_output]
         owners = assign_files({path: layout.streamed for path, layout in job.files.items()}, writers)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import socket
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,48 +18,17 @@ from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import FiniteCheck
 from zero2hf.engine.writer import FileWriter
 from zero2hf.errors import Error
-from zero2hf.filesystems import peer
+from zero2hf.filesystems.base import mounted
+from zero2hf.filesystems.files import children_of, is_file, source_file
+from zero2hf.filesystems.peer import PeerFileSystem
 
 Result = TypeVar("Result")
 _Stamps = dict[str, tuple[int, int]]  # size and time of modification, by a file's name
 
 
-def _status(path: Path) -> tuple[int, int, int]:
-    status = os.stat(path)
-    return status.st_size, status.st_mtime_ns, status.st_ino
-
-
-def _read(path: Path, offset: int, nbytes: int) -> bytes:
-    with open(path, "rb") as stream:
-        stream.seek(offset)
-        return stream.read(nbytes)
-
-
 def _stamps(folder: Path) -> _Stamps:
-    stamps = {}
-    for name in os.listdir(folder):
-        with suppress(OSError):
-            if os.path.isfile(folder / name):
-                stamps[name] = _status(folder / name)[:2]
-    return stamps
-
-
-@dataclass
-class _Peer:
-    team: Team
-    rank: int
-    new_files: dict[Path, list[str]]  # by folder: those that no process before it has
-
-    def listing(self, path: Path) -> list[str]:
-        return self.new_files.get(path, [])
-
-    def status(self, path: Path) -> tuple[int, int, int]:
-        status: tuple[int, int, int] = self.team.ask(self.rank, _status, path)
-        return status
-
-    def read(self, path: Path, offset: int, nbytes: int) -> bytes:
-        data: bytes = self.team.ask(self.rank, _read, path, offset, nbytes)
-        return data
+    files = (source_file(path) for path in children_of(folder) if is_file(path))
+    return {file.path.name: (file.size, file.modified_ns) for file in files}
 
 
 class Team:
@@ -149,7 +117,7 @@ def _follow(group: Group, leader: int, folders: Sequence[Path], threads: int) ->
             return details[0]
 
 
-def _peers(team: Team, leader: int, views: Sequence[tuple[str, dict[Path, _Stamps]]]) -> dict[str, _Peer]:
+def _peers(team: Team, leader: int, views: Sequence[tuple[str, dict[Path, _Stamps]]]) -> dict[str, PeerFileSystem]:
     """On a shared file system all see the same files, and there is nothing to mount."""
     seen = {item for stamps in views[leader][1].values() for item in stamps.items()}
     peers = {}
@@ -157,8 +125,8 @@ def _peers(team: Team, leader: int, views: Sequence[tuple[str, dict[Path, _Stamp
         new = {folder: [item[0] for item in stamps.items() if item not in seen] for folder, stamps in folders.items()}
         seen.update(item for stamps in folders.values() for item in stamps.items())
         if any(new.values()):
-            peers[f"{host}#{rank}:"] = _Peer(team, rank, new)
-            team.remote_folders += [peer.remote_path(f"{host}#{rank}:", folder) for folder in new if new[folder]]
+            peers[f"{host}#{rank}:"] = PeerFileSystem(partial(team.ask, rank), new)
+            team.remote_folders += [Path(f"{host}#{rank}:{folder}") for folder in new if new[folder]]
     return peers
 
 
@@ -180,7 +148,7 @@ def run_together(lead: Callable[[Team], Result], survey: Callable[[], tuple[list
             return result
         team = Team(group, folders, threads)
         try:
-            with team.keeping_alive(), peer.mounted(_peers(team, leader, [report[1:] for report in reports])):
+            with team.keeping_alive(), mounted(_peers(team, leader, [report[1:] for report in reports])):
                 result = lead(team)
         except Exception as error:
             team.dismiss(shareable(error))

@@ -9,7 +9,7 @@ from zero2hf.containers.bundle import Bundle
 from zero2hf.containers.read_ahead import READS_IN_FLIGHT
 from zero2hf.containers.torch_file import TorchFile, read_torch_file
 from zero2hf.containers.zip_reader import Outlines
-from zero2hf.core.checkpoint import Checkpoint
+from zero2hf.core.location import Location
 from zero2hf.engine.blocks import storages_of
 from zero2hf.engine.compare import compare
 from zero2hf.engine.pool import map_in_order
@@ -20,16 +20,15 @@ from zero2hf.formats.deepspeed.read.copies import check_copies
 from zero2hf.formats.deepspeed.read.moments import files_below
 from zero2hf.formats.deepspeed.read.rank_files import RankFiles
 from zero2hf.formats.deepspeed.read.rank_set import RankSet
-from zero2hf.formats.deepspeed.read.reader import DeepSpeedReader
+from zero2hf.formats.deepspeed.read.reader import DeepSpeedCheckpoint, DeepSpeedReader
 from zero2hf.models import raw
 from zero2hf.pipeline.findings import Findings
 from zero2hf.runs.locate import locate_also
-from zero2hf.runs.trainers import Location
 from zero2hf.tensors import SourceFile, Storage, cast
 from zero2hf.text import some
 
 
-def _compare_copies_in_full(checkpoint: Checkpoint, findings: Findings) -> None:
+def _compare_copies_in_full(checkpoint: DeepSpeedCheckpoint, findings: Findings) -> None:
     """Where a file has no CRCs, the 16-bit copy is the only witness of its masters."""
     probes = [probe for probe in checkpoint.probes if storages_of([probe.master])[0].crc is None]
     with Reader(findings.options.num_proc) as reader:
@@ -79,7 +78,7 @@ def verify_checkpoint(location: Location, findings: Findings) -> None:
     if not faults:
         with findings.noting():
             checkpoint = DeepSpeedReader(location, save, options.num_proc, findings.notes).read()
-            files = list(checkpoint.files)
+            files = list(checkpoint.torch_files)
     weights = raw.as_trained(checkpoint.weights, None) if checkpoint else None
     tensors = checkpoint.tensors if checkpoint else {}
     storages: list[Storage] = storages_of(tensors.values())

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from zero2hf.containers.layout import FileLayout, Placement
 from zero2hf.containers.torch_file import TorchFile
 from zero2hf.containers.torch_writer import legacy_layout, zip_layout
-from zero2hf.filesystems.files import blaming, list_folder, whole_file
+from zero2hf.core.location import DEFAULT_OUTPUT, Location
+from zero2hf.filesystems.files import blaming, files_in, is_file, list_folder, real_path, whole_file
 from zero2hf.formats.deepspeed.read.moments import files_below, is_moment_file, storage_keys, without_moments
 from zero2hf.formats.deepspeed.read.rank_files import FileKind, is_tag_folder
 from zero2hf.formats.deepspeed.read.rank_set import RankSet
-from zero2hf.runs.trainers import DEFAULT_OUTPUT, Location
 from zero2hf.tensors import Storage, Stored
 
 
@@ -43,32 +42,21 @@ def swapped_moments(save: RankSet) -> list[Path]:
     return [path for folder in save.listing.folders for path in files_below(folder) if is_moment_file(path)]
 
 
-def _files_in(folder: Path, skip: Sequence[str], above: tuple[str, ...] = ()) -> Iterator[Path]:
-    real = os.path.realpath(folder)
-    if real in skip or real in above:  # a link may lead in a circle
-        return
-    for path in (folder / name for name in list_folder(folder)):
-        if os.path.isdir(path):
-            yield from _files_in(path, skip, (*above, real))
-        elif os.path.isfile(path):
-            yield path
-
-
 def _other_files(location: Location, output: Path) -> dict[Path, Path]:
     """Everything of the step, by its place in the copy. An export inside it is no part of it."""
     if location.trainer.levels_up:
         root = location.step_folder
-        skip = [os.path.realpath(path) for path in (output, root / DEFAULT_OUTPUT)]
+        skip = [real_path(path) for path in (output, root / DEFAULT_OUTPUT)]
         own = {location.tag.name, *location.siblings}
         skip += [
-            os.path.realpath(p)
+            real_path(p)
             for n in list_folder(location.tag.parent)
             if n not in own and is_tag_folder(p := location.tag.parent / n)
         ]
-        return {path.relative_to(root): path for path in _files_in(root, skip)}
+        return {path.relative_to(root): path for path in files_in(root, skip)}
     root = location.tag.parent
     beside = [root / name for name in list_folder(root) if not name.endswith((".pth", ".ckpt"))]  # those are steps
-    paths = [*filter(os.path.isfile, beside), *_files_in(location.tag, [os.path.realpath(output)])]
+    paths = [*filter(is_file, beside), *files_in(location.tag, [real_path(output)])]
     return {path.relative_to(root): path for path in paths}
 
 

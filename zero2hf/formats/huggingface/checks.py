@@ -11,38 +11,18 @@ from zero2hf.engine.blocks import storages_of
 from zero2hf.filesystems.files import RESTORE, read_json, whole_file
 from zero2hf.formats.huggingface.side_files import CONVERT_AGAIN, check_side_files
 from zero2hf.formats.huggingface.source import Export, Part
+from zero2hf.libraries import skeleton_of
 from zero2hf.models.matching.prefix import layer_pattern
 from zero2hf.models.peft.adapters import AdapterParts
 from zero2hf.models.peft.checks import check_by_names
 from zero2hf.models.peft.configs import CONFIG_NAME, AdapterConfig
 from zero2hf.models.training_names import packed_names
-from zero2hf.options import Options
 from zero2hf.pipeline.findings import Findings
-from zero2hf.tensors import FLOAT32, LazyTensor, Storage, Stored
+from zero2hf.tensors import LazyTensor, Storage, Stored
 from zero2hf.text import some
 
 if TYPE_CHECKING:
     from zero2hf.libraries.transformers.skeleton import Skeleton
-
-
-def skeleton_of(config: Path | None, options: Options) -> Skeleton | None:
-    if config is None or options.no_model_check:
-        return None
-    from zero2hf.libraries.transformers.classes import find_classes, import_modules
-    from zero2hf.libraries.transformers.skeleton import Skeleton
-
-    import_modules(options.imports)
-    document = read_json(config)
-    classes = find_classes(document, [config.parent] if options.trust_remote_code else [], bool(options.imports), {})
-    if not classes or not classes.declared or document.get("quantization_config"):
-        return None
-    return Skeleton(classes.declared, classes.config_class, document, FLOAT32, config)
-
-
-def as_loaded(tensors: dict[str, LazyTensor], skeleton: Skeleton) -> dict[str, LazyTensor]:
-    """What the model holds after loading, ties included, and then the tensors that it has no place for."""
-    loaded = skeleton.with_ties(skeleton.load(tensors))
-    return loaded | {name: tensor for name, tensor in tensors.items() if skeleton.target(name) is None}
 
 
 def _hollow(name: str, part: Part) -> str:
@@ -54,7 +34,7 @@ def _check_model(part: Part, skeleton: Skeleton, findings: Findings) -> None:
     findings.add(_hollow(name, part) for name in sorted(hollow))
     reported = {skeleton.target(name) for name in hollow}
     reported.update(name for tie in skeleton.ties if reported.intersection(tie) for name in tie)
-    loaded = as_loaded({name: tensor for name, tensor in part.tensors.items() if name not in hollow}, skeleton)
+    loaded = (skeleton).as_loaded({name: tensor for name, tensor in part.tensors.items() if name not in hollow})
     for name in skeleton.required:
         if name in reported:
             continue

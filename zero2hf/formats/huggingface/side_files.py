@@ -9,13 +9,13 @@ from typing import Any
 
 from zlib_ng import zlib_ng
 
+from zero2hf.core.location import Location
 from zero2hf.core.manifest import Manifest
-from zero2hf.filesystems.files import list_folder, parse_json, read_small
+from zero2hf.filesystems.files import exists, is_dir, list_folder, parse_json, read_small, real_path
 from zero2hf.formats.huggingface.source import Export
 from zero2hf.formats.huggingface.target import ADAPTER_FOLDER
 from zero2hf.models.peft.configs import CONFIG_NAME
 from zero2hf.pipeline.findings import Findings
-from zero2hf.runs.trainers import Location
 from zero2hf.text import some
 
 CONVERT_AGAIN = "Convert the checkpoint again, with --force."
@@ -29,7 +29,7 @@ _VOLATILE = frozenset(
 def _check_recorded(folder: Path, manifest: Manifest, findings: Findings) -> None:
     changed = []
     for name in manifest.names:
-        if not os.path.exists(folder / name):
+        if not exists(folder / name):
             if not any(name in fault for fault in findings.faults):
                 findings.add([f"{folder / name} was written with this export and is gone. {CONVERT_AGAIN}"])
         elif name not in manifest.content["weights"]:
@@ -42,7 +42,7 @@ def _check_recorded(folder: Path, manifest: Manifest, findings: Findings) -> Non
 
 
 def check_side_files(export: Export, findings: Findings) -> None:
-    if not os.path.isdir(export.path):
+    if not is_dir(export.path):
         return
     for folder in sorted({export.path, *(part.folder for part in export.parts)}):
         if manifest := Manifest.read(folder):
@@ -53,15 +53,15 @@ def check_side_files(export: Export, findings: Findings) -> None:
                 base = content.get("base_model_name_or_path") if path.name == CONFIG_NAME else None
                 if content and data.startswith(codecs.BOM_UTF8):
                     findings.notes.warn(f"{path} starts with a byte order mark, which transformers cannot read.")
-                if isinstance(base, str) and os.path.isabs(base) and not os.path.exists(base):
+                if isinstance(base, str) and os.path.isabs(base) and not exists(Path(base)):
                     findings.notes.warn(f"{path} names the base {base}, which does not exist. Edit that path.")
 
 
 def warn_if_inside(export: Export, location: Location, findings: Findings) -> None:
     """People verify in order to delete."""
-    step = Path(os.path.realpath(location.step_folder))
-    if any(Path(os.path.realpath(path)).is_relative_to(step) for part in export.parts for path in part.files):
-        whole = "" if step == Path(os.path.realpath(location.tag)) else f", or delete only {location.tag}"
+    step = real_path(location.step_folder)
+    if any(real_path(path).is_relative_to(step) for part in export.parts for path in part.files):
+        whole = "" if step == real_path(location.tag) else f", or delete only {location.tag}"
         findings.notes.remark(f"The export's weights lie inside {step}. Move them out before deleting that{whole}.")
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from zero2hf.containers import hf_weights
 from zero2hf.errors import CheckpointError
-from zero2hf.filesystems.files import list_folder
+from zero2hf.filesystems.files import exists, is_dir, is_file, list_folder
 from zero2hf.runs.trainers import M4
 from zero2hf.tensors import LazyTensor
 
@@ -44,7 +43,7 @@ class Export:
     @property
     def config(self) -> Path | None:
         """A file that no loader looks for is not the model of the config beside it."""
-        is_model = self.model and (os.path.isdir(self.path) or self.path.name in hf_weights.MODEL_ENTRIES)
+        is_model = self.model and (is_dir(self.path) or self.path.name in hf_weights.MODEL_ENTRIES)
         return hf_weights.find_entry(self.model.folder, ("config.json",)) if self.model and is_model else None
 
     @contextmanager
@@ -67,7 +66,7 @@ class Export:
 
 
 def _adapter_entries(folder: Path) -> list[Path]:
-    if not os.path.isdir(folder):
+    if not is_dir(folder):
         return []
     subfolders = (folder / name for name in list_folder(folder) if name != "adapter")
     entries = (hf_weights.find_entry(each, hf_weights.ADAPTER_ENTRIES) for each in (folder, *subfolders))
@@ -77,7 +76,7 @@ def _adapter_entries(folder: Path) -> list[Path]:
 def read_export(path: Path, adapter_folder: Path | None = None) -> Export | None:
     """`None` if there are no weights at `path`."""
     export = Export(path)
-    if os.path.isfile(path):
+    if is_file(path):
         if path.name in hf_weights.ADAPTER_ENTRIES:
             export.adapters = [export.read_part(path)]
         elif path.suffix in _WEIGHTS_SUFFIXES or path.name in hf_weights.MODEL_ENTRIES:
@@ -95,9 +94,9 @@ def read_export(path: Path, adapter_folder: Path | None = None) -> Export | None
         places.append(path.with_name(M4.adapter_output))
     export.adapters = [export.read_part(entry) for entry in next(filter(None, map(_adapter_entries, places)), [])]
     beside = export.adapters and not hf_weights.find_entry(path, hf_weights.ADAPTER_ENTRIES)
-    if beside and not export.model and os.path.exists(path / "config.json"):
+    if beside and not export.model and exists(path / "config.json"):
         export.model = Part(path, is_whole=False)
         export.faults.append(CheckpointError(f"{path} has a model's config but not its weights. Convert again."))
-    if export.parts and os.path.exists(path / hf_weights.EXTRA_FILE):
+    if export.parts and exists(path / hf_weights.EXTRA_FILE):
         export.extras = export.read_part(path / hf_weights.EXTRA_FILE)
     return export if export.parts else None

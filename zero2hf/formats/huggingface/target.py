@@ -9,15 +9,14 @@ from pathlib import Path
 from zero2hf.containers.hf_weights import EXTRA_FILE
 from zero2hf.containers.layout import FileLayout
 from zero2hf.containers.safetensors_file import safetensors_layout
-from zero2hf.core.model import Model
+from zero2hf.core.location import Location
+from zero2hf.core.model import Model, json_bytes
 from zero2hf.errors import UsageError
-from zero2hf.filesystems.files import absolute
+from zero2hf.filesystems.files import absolute, real_path
 from zero2hf.filesystems.local import nearest_existing, require_folder
 from zero2hf.formats.huggingface.weight_files import LAYOUTS, model_files
-from zero2hf.libraries.transformers.config import to_bytes
 from zero2hf.models.peft.configs import CONFIG_NAME, DEFAULT
 from zero2hf.options import Options
-from zero2hf.runs.trainers import Location
 from zero2hf.text import flag_of
 
 ADAPTER_FOLDER = "adapter"
@@ -52,7 +51,7 @@ def _own_folders(location: Location) -> list[Path]:
 
 
 def _is_among(folder: Path, others: list[Path]) -> bool:
-    return os.path.realpath(folder) in map(os.path.realpath, others)
+    return real_path(folder) in map(real_path, others)
 
 
 def require_plain_in_own_folders(location: Location, output: Path | None, options: Options) -> None:
@@ -71,7 +70,7 @@ def _is_writable(folder: Path) -> bool:
 
 
 def destinations(assembly: Model, location: Location, output: Path | None, options: Options) -> Destinations:
-    model = (output or location.default_output) if assembly.model else None
+    model = (output or location.default_output) if assembly.weights else None
     own = location.step_folder / location.trainer.adapter_output if location.trainer.adapter_output else None
     if not assembly.adapters:
         adapter = None
@@ -98,13 +97,13 @@ def lay_out(assembly: Model, where: Destinations, location: Location, options: O
             base = (
                 {"base_model_name_or_path": str(where.model), "revision": None} if adapter.needs_exported_base else {}
             )
-            folder.files[inside + CONFIG_NAME] = to_bytes(adapter.config | base)
+            folder.files[inside + CONFIG_NAME] = json_bytes(adapter.config | base)
             folder.entries.append(f"{inside}adapter_model.{options.format}")
             folder.weights[folder.entries[-1]] = LAYOUTS[options.format](adapter.tensors.values)
         folders.append(folder)
-    if where.model and assembly.model:
+    if where.model and assembly.weights:
         parameters = assembly.skeleton.model.num_parameters() if assembly.skeleton else None
-        weights = model_files(assembly.model, options.format, options.max_shard_size, parameters)
+        weights = model_files(assembly.weights, options.format, options.max_shard_size, parameters)
         folders.append(Folder(where.model, weights, list(weights)[-1:], holds_model=True))
         folders[-1].holds_adapter = where.adapter == where.model / ADAPTER_FOLDER
     folders[-1].files |= assembly.files

@@ -7,8 +7,7 @@ from collections.abc import Callable, Hashable, Mapping
 from zero2hf.containers.layout import FileLayout
 from zero2hf.containers.safetensors_file import safetensors_layout
 from zero2hf.containers.torch_writer import state_dict_layout
-from zero2hf.core.model import Tensors
-from zero2hf.libraries.transformers.config import to_bytes
+from zero2hf.core.model import Tensors, json_bytes
 from zero2hf.tensors import LazyTensor
 
 LAYOUTS: dict[str, Callable[[Mapping[str, LazyTensor]], FileLayout]] = {
@@ -53,5 +52,5 @@ def model_files(tensors: Tensors, file_format: str, most_bytes: int, parameters:
     metadata = {"total_size": sum(tensor.nbytes for tensor in tensors.values.values())}
     if parameters is not None:
         metadata["total_parameters"] = parameters
-    index = FileLayout.of_bytes(to_bytes({"metadata": metadata, "weight_map": weight_map}))
+    index = FileLayout.of_bytes(json_bytes({"metadata": metadata, "weight_map": weight_map}))
     return files | {f"{stem}.{file_format}.index.json": index}

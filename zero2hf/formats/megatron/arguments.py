@@ -6,7 +6,7 @@ from typing import Any
 
 from zero2hf.containers.pickles.records import Global, Instance, as_attributes, as_int, is_mapping, scalar
 from zero2hf.containers.pickles.records import as_mapping as entries_of
-from zero2hf.formats.megatron.folders import Layout
+from zero2hf.core.parallel import Layout
 
 Args = dict[str, Any]
 _RENAMED = {"norm_epsilon": "layernorm_epsilon", "apply_layernorm_1p": "layernorm_zero_centered_gamma"}

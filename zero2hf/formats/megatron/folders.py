@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import re
 from pathlib import Path
-from typing import NamedTuple
 
-from zero2hf.filesystems.files import damaged, list_folder, read_line
+from zero2hf.core.parallel import Layout
+from zero2hf.filesystems.files import damaged, exists, is_dir, list_folder, read_line
 
 TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"
@@ -17,15 +16,8 @@ RANK_FILE = "model_optim_rng.pt"
 RANK_FOLDER = re.compile(r"mp_rank_\d{2,5}(_\d{3,5}){0,2}")
 
 
-class Layout(NamedTuple):
-    """How a model is spread over ranks."""
-
-    tp: int = 1
-    pp: int = 1
-    ep: int = 1
-
-    def folder(self, tp_rank: int, stage: int, ep_rank: int) -> str:
-        return f"mp_rank_{tp_rank:02}" + f"_{stage:03}" * (self.pp > 1) + f"_{ep_rank:03}" * (self.ep > 1)
+def rank_folder(layout: Layout, tp_rank: int, stage: int, ep_rank: int) -> str:
+    return f"mp_rank_{tp_rank:02}" + f"_{stage:03}" * (layout.pp > 1) + f"_{ep_rank:03}" * (layout.ep > 1)
 
 
 def rank_folders(folder: Path) -> list[str]:
@@ -34,13 +26,13 @@ def rank_folders(folder: Path) -> list[str]:
 
 def is_iteration(folder: Path) -> bool:
     """Also true of one that has lost files or is being saved, so that the reader can say which."""
-    if not os.path.isdir(folder):
+    if not is_dir(folder):
         return False
     names = set(list_folder(folder))
     if COMMON in names or any(map(RANK_FOLDER.fullmatch, names)):
         return True
-    expected = BACKENDS in names or os.path.exists(folder.parent / TRACKER)
-    return expected and (os.path.exists(folder / ".metadata") or any(name.endswith(".distcp") for name in names))
+    expected = BACKENDS in names or exists(folder.parent / TRACKER)
+    return expected and (exists(folder / ".metadata") or any(name.endswith(".distcp") for name in names))
 
 
 def tracked(tracker: Path) -> str:

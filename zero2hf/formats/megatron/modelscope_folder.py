@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 from zero2hf.containers.pickles.records import as_mapping
 from zero2hf.containers.torch_file import read_torch_file
 from zero2hf.errors import CheckpointError
-from zero2hf.filesystems.files import blaming, list_folder
+from zero2hf.filesystems.files import blaming, exists, is_dir, list_folder
 
 SUBFOLDER = "model"
 CONFIGURATION = "configuration.json"
@@ -25,17 +24,17 @@ def rank_file(rank: int) -> str:
 
 def root_of(ranks: Path) -> Path:
     """The folder that has the configs, given the one that has the rank files."""
-    return ranks.parent if ranks.name == SUBFOLDER and not os.path.exists(ranks / CONFIGURATION) else ranks
+    return ranks.parent if ranks.name == SUBFOLDER and not exists(ranks / CONFIGURATION) else ranks
 
 
 def holds_modelscope(folder: Path) -> bool:
-    if not os.path.isdir(folder) or any(os.path.exists(near / "latest") for near in (folder, folder.parent)):
+    if not is_dir(folder) or any(exists(near / "latest") for near in (folder, folder.parent)):
         return False
     names = list_folder(folder)
     files = list(filter(RANK_FILE.fullmatch, names))
     if not files or any(name.endswith("_optim_states.pt") for name in names):
         return False
-    if os.path.exists(root_of(folder) / CONFIGURATION):
+    if exists(root_of(folder) / CONFIGURATION):
         return True
     # ModelScope's converter writes the rank files alone.
     with suppress(CheckpointError), blaming(folder):

@@ -5,31 +5,33 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
+from zero2hf.core.location import Location
+from zero2hf.core.parallel import with_rows
 from zero2hf.engine.blocks import storages_of
-from zero2hf.formats.huggingface.checks import as_loaded, skeleton_of
 from zero2hf.formats.megatron import names
 from zero2hf.formats.megatron.families.checks import is_derived
 from zero2hf.formats.megatron.families.normalized_args import ZERO_CENTRED
 from zero2hf.formats.megatron.families.to_hf import MegatronBuilder
-from zero2hf.formats.megatron.families.vocabulary import recorded_size, with_rows
+from zero2hf.formats.megatron.families.vocabulary import recorded_size
 from zero2hf.formats.megatron.read.copies import check_copies
 from zero2hf.formats.megatron.read.missing_tensors import warn_of_gaps
 from zero2hf.formats.megatron.read.reader import read_megatron
 from zero2hf.formats.megatron.read.torch_dist import open_items, read_table
+from zero2hf.libraries import skeleton_of
 from zero2hf.notes import Notes
 from zero2hf.options import Options
 from zero2hf.pipeline.compare import Side
 from zero2hf.pipeline.findings import Findings
-from zero2hf.runs.trainers import Location
 from zero2hf.tensors import FLOAT32
 from zero2hf.text import some
+from zero2hf.transforms import cast_model
 
 
 def verify_megatron(location: Location, findings: Findings) -> None:
     threads = findings.options.num_proc
     with findings.noting():
         checkpoint = read_megatron(location, findings.options)
-        files = list(checkpoint.files)
+        files = list(checkpoint.state.files)
         storages = {(s.file.path, s.offset): s for s in storages_of(checkpoint.tensors.values())}
         if checkpoint.state.format == "torch_dist":
             files += open_items(location.tag, read_table(location.tag)[1].items, threads).values()
@@ -67,11 +69,11 @@ def pair_megatron_and_model(
     options = replace(
         options, config=given, dtype=FLOAT32 if checkpoint.state.args.get(ZERO_CENTRED) else None, extra=("*",)
     )
-    assembly = MegatronBuilder(checkpoint, options, Notes(silent=True)).assemble(checkpoint)
-    assert assembly.model and assembly.skeleton
-    ours = Side(dict(assembly.model.values), {}, dict(assembly.extras.values))
+    assembly = cast_model(MegatronBuilder(checkpoint, options, Notes(silent=True)).build(checkpoint))
+    assert assembly.weights and assembly.skeleton
+    ours = Side(dict(assembly.weights.values), {}, dict(assembly.extras.values))
     theirs.model = {name: t for name, t in theirs.model.items() if name in ours.model or not is_derived(name)}
     if ours.model.keys() != theirs.model.keys():
-        ours.model = as_loaded(ours.model, assembly.skeleton)
-        theirs.model = as_loaded(theirs.model, skeleton_of(config, options) or assembly.skeleton)
+        ours.model = (assembly.skeleton).as_loaded(ours.model)
+        theirs.model = (skeleton_of(config, options) or assembly.skeleton).as_loaded(theirs.model)
     return ours, theirs

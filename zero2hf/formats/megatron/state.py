@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from zero2hf.containers.torch_file import TorchFile
+from zero2hf.core.parallel import Layout
 from zero2hf.errors import CheckpointError
 from zero2hf.formats.megatron.arguments import Args
-from zero2hf.formats.megatron.folders import Layout
 from zero2hf.tensors import LazyTensor
 
 # Experts as modules of their own, as Transformer Engine's `weight0`, `weight1` ..., or in two blocks for all.

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
-from zero2hf.core.plan import LayoutRequest, Plan
+from zero2hf.core.location import Location
+from zero2hf.core.model import Document
+from zero2hf.core.plan import Plan
 from zero2hf.errors import ModelError, UsageError
 from zero2hf.filesystems.files import read_json
 from zero2hf.formats.huggingface.source import Export
@@ -25,16 +28,15 @@ from zero2hf.formats.megatron.write.padding import vocabulary_of
 from zero2hf.formats.megatron.write.planning import plan_megatron, plan_release, with_family
 from zero2hf.formats.vllm.target import plan_vllm
 from zero2hf.libraries.side_files import HUB_PATTERNS, collect_side_files
-from zero2hf.libraries.transformers.config import Document
 from zero2hf.models import hub, model_folders
 from zero2hf.models.hf_model import HfModel
 from zero2hf.models.matching.completion import is_named
 from zero2hf.notes import Notes
-from zero2hf.options import Options
+from zero2hf.options import LayoutRequest, Options
 from zero2hf.pipeline.load import read_checkpoint
-from zero2hf.runs.trainers import Location
 from zero2hf.tensors import cast
 from zero2hf.text import some
+from zero2hf.transforms import cast_model
 
 # An argument, and the keys under which a config has the same value.
 _CONFIG_KEYS = {
@@ -63,17 +65,23 @@ def _model_of_export(export: Export, options: Options, notes: Notes) -> HfModel:
 
 
 def _model_of_checkpoint(location: Location, options: Options, notes: Notes) -> HfModel:
-    reading = options if location.trainer.megatron else replace(options, family=None)
+    reading = replace(options, needs_model=True, family=options.family if location.trainer.megatron else None)
     checkpoint, assembler = read_checkpoint(location, reading, notes)
-    assembly = assembler.assemble(checkpoint, need_model=True)
+    assembly = cast_model(assembler.build(checkpoint))
     if assembly.adapters:
         raise ModelError(f"{location.tag} holds an adapter, which cannot be resharded. Pass --merge-lora.")
-    if not (skeleton := assembly.skeleton) or not assembly.model:
+    if not assembly.skeleton or not assembly.weights:
         raise ModelError(f"transformers has no class for the model in {location.tag}. Pass --import.")
     if assembly.extras.values:
         notes.warn(f"Left out, as no part of the model: {some(assembly.extras.values)}.")
     files = {name: data for name, data in assembly.files.items() if name != "config.json"}
-    return HfModel(assembly.model.values, skeleton.document, skeleton.origin, location.tag, files)
+    return HfModel(
+        assembly.weights.values,
+        json.loads(assembly.files["config.json"]),
+        assembly.config_path or location.tag,
+        location.tag,
+        files,
+    )
 
 
 def _plan_of_model(model: HfModel, request: LayoutRequest, options: Options, notes: Notes) -> Plan:

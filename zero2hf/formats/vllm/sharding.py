@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from zero2hf.core.parallel import with_rows
 from zero2hf.errors import ModelError, UsageError
-from zero2hf.formats.megatron.families.vocabulary import with_rows
 from zero2hf.formats.vllm import sizes
 from zero2hf.formats.vllm.tables import FAMILIES, RELEASE, Entries, Entry, Family
 from zero2hf.tensors import FLOAT32, Constant, LazyTensor, cast, join, narrow, permute, stack

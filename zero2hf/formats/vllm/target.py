@@ -7,18 +7,19 @@ from itertools import product
 
 from zero2hf.containers.layout import FileLayout
 from zero2hf.containers.safetensors_file import safetensors_layout
-from zero2hf.core.plan import LayoutRequest, Plan
+from zero2hf.core.model import json_bytes
+from zero2hf.core.parallel import Layout
+from zero2hf.core.plan import Plan
 from zero2hf.errors import UsageError
 from zero2hf.formats.megatron.families.from_hf import as_in_family
-from zero2hf.formats.megatron.folders import Layout
 from zero2hf.formats.vllm.sharding import Sharding, family_of
 from zero2hf.formats.vllm.source import PATTERNS, SETTINGS, file_name
 from zero2hf.formats.vllm.tables import RELEASE
 from zero2hf.libraries.side_files import has_tokenizer
-from zero2hf.libraries.transformers.config import to_bytes, with_dtype
+from zero2hf.libraries.transformers.config import with_dtype
 from zero2hf.models.hf_model import HfModel
 from zero2hf.notes import Notes
-from zero2hf.options import Options
+from zero2hf.options import LayoutRequest, Options
 from zero2hf.tensors import BFLOAT16, FLOAT16, FLOAT32, DType, LazyTensor, cast
 from zero2hf.text import some
 
@@ -109,7 +110,7 @@ def plan_vllm(model: HfModel, request: LayoutRequest, options: Options, notes: N
     beside = {
         **model.files,
         SETTINGS: _settings_file(settings, environment),
-        "config.json": to_bytes(with_dtype({**skeleton.document, **family.spelled_out}, dtype)),
+        "config.json": json_bytes(with_dtype({**skeleton.document, **family.spelled_out}, dtype)),
     }
     words = ((f"--{name}",) if value is True else (f"--{name}", str(value)) for name, value in settings.items())
     return Plan(

@@ -13,7 +13,11 @@ from typing import Any
 import transformers
 
 from zero2hf.errors import ModelError
+from zero2hf.filesystems.files import exists, read_json
 from zero2hf.libraries.transformers import internals
+from zero2hf.libraries.transformers.skeleton import Skeleton
+from zero2hf.options import ModelOptions
+from zero2hf.tensors import FLOAT32
 
 _TASKS = {
     "CAUSAL_LM": "CAUSAL_LM",
@@ -72,7 +76,7 @@ def _remote(auto_map: dict[str, str], name: str | None, folders: Sequence[Path])
 
     def load(reference: str) -> Any:
         file = f"{reference.rpartition('.')[0]}.py"
-        folder = next((folder for folder in folders if os.path.exists(folder / file)), folders[0])
+        folder = next((folder for folder in folders if exists(folder / file)), folders[0])
         try:
             return get_class_from_dynamic_module(reference, str(folder))
         except Exception as error:
@@ -119,3 +123,13 @@ def find_classes(
     if not isinstance(declared, type) or not issubclass(declared, transformers.PreTrainedModel):
         declared = None
     return Classes(transformers.CONFIG_MAPPING[model_type], declared, others) if declared or others else None
+
+
+def declared_skeleton(config: Path, options: ModelOptions) -> Skeleton | None:
+
+    import_modules(options.imports)
+    document = read_json(config)
+    classes = find_classes(document, [config.parent] if options.trust_remote_code else [], bool(options.imports), {})
+    if not classes or not classes.declared or document.get("quantization_config"):
+        return None
+    return Skeleton(classes.declared, classes.config_class, document, FLOAT32, config)

@@ -5,16 +5,11 @@ from __future__ import annotations
 import copy
 import json
 from collections.abc import Iterator
-from typing import Any
 
+from zero2hf.core.model import Document
 from zero2hf.tensors import DType
 
-Document = dict[str, Any]
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "decoder")
-
-
-def to_bytes(document: Document) -> bytes:
-    return (json.dumps(document, indent=2, sort_keys=True) + "\n").encode()
 
 
 def as_arguments(document: Document) -> Document:

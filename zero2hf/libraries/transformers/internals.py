@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
 __all__ = ["DispatchMode"]
 
 CONVERTS_ON_LOAD = int(transformers.__version__.partition(".")[0]) >= 5
-Tensors = dict[str, torch.Tensor]
+StateDict = dict[str, torch.Tensor]
 
 
 def storage_identity(tensor: torch.Tensor) -> Hashable:
@@ -67,7 +67,7 @@ def kept_in_fp32(model: Any, dtype: torch.dtype) -> Callable[[str], bool]:
     return lambda name: any(re.search(pattern, name) for pattern in patterns)
 
 
-def _put(loaded: Tensors, name: str, tensor: torch.Tensor) -> None:
+def _put(loaded: StateDict, name: str, tensor: torch.Tensor) -> None:
     if loaded.setdefault(name, tensor) is not tensor:
         raise ValueError(f"two tensors claim the place of {name}")
 
@@ -105,14 +105,14 @@ class Renamer:
         renamed = self.renamed(name)
         return next((candidate for candidate in (renamed, name) if candidate in self.names), None)
 
-    def load(self, saved: Tensors) -> Tensors:
-        loaded: Tensors = {}
+    def load(self, saved: StateDict) -> StateDict:
+        loaded: StateDict = {}
         for name, tensor in saved.items():
             if target := self.target(name):
                 _put(loaded, target, tensor)
         return loaded
 
-    def save(self, tensors: Tensors, like: Iterable[str], only: bool) -> Tensors:
+    def save(self, tensors: StateDict, like: Iterable[str], only: bool) -> StateDict:
         """Undo the conversions that loading the names `like` takes; unless `only`, also the usual ones."""
         rules = [(new, re.sub(r"\(.*\)", "", old.lstrip("^"))) for old, new in self._mapping.items()]
         return {self._first_match(name, rules): tensor for name, tensor in tensors.items()}
@@ -148,11 +148,11 @@ class Converter(Renamer):
         target = self._route(name, self._lookup)[0]
         return target if target in self.names else None
 
-    def load(self, saved: Tensors) -> Tensors:
+    def load(self, saved: StateDict) -> StateDict:
         transforms = self._transforms()
         converters = [entry for entry in transforms if isinstance(entry, self._core.WeightConverter)]
         by_pattern = {pattern: entry for entry in converters for pattern in entry.source_patterns}
-        loaded: Tensors = {}
+        loaded: StateDict = {}
         gathered: dict[str, Any] = {}
         for name in sorted(saved, key=self._core.dot_natural_key):
             target, pattern = self._route(name, transforms)
@@ -168,7 +168,7 @@ class Converter(Renamer):
                 _put(loaded, name, value[0] if isinstance(value, list) else value)
         return loaded
 
-    def save(self, tensors: Tensors, like: Iterable[str], only: bool) -> Tensors:
+    def save(self, tensors: StateDict, like: Iterable[str], only: bool) -> StateDict:
         transforms = self._transforms(legacy=only)
         for name in sorted(like, key=self._core.dot_natural_key):
             self._route(name, transforms)
@@ -180,7 +180,7 @@ class Converter(Renamer):
         ]
         if not self.model._weight_conversions:
             return tensors
-        reverted: Tensors = self._core.revert_weight_conversion(self.model, tensors)
+        reverted: StateDict = self._core.revert_weight_conversion(self.model, tensors)
         return reverted
 
 

@@ -13,13 +13,12 @@ from typing import Any
 
 import transformers
 
-from zero2hf.core.model import Tensors
+from zero2hf.core.model import Document, Tensors
 from zero2hf.errors import Error, ModelError
 from zero2hf.libraries.transformers import config as config_edits
 from zero2hf.libraries.transformers import internals
-from zero2hf.libraries.transformers.config import Document
 from zero2hf.libraries.transformers.tracing import Trace
-from zero2hf.tensors import FLOAT32, DType, LazyTensor, Shape, cast
+from zero2hf.tensors import FLOAT32, DType, LazyTensor, Shape
 from zero2hf.tensors.origin import origin_of
 
 
@@ -119,6 +118,11 @@ class Skeleton:
                 loaded = dict.fromkeys(tie, loaded[present]) | loaded
         return loaded
 
+    def as_loaded(self, saved: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+        """What the model holds after loading `saved`, ties included, and then what it has no place for."""
+        loaded = self.with_ties(self.load(saved))
+        return loaded | {name: tensor for name, tensor in saved.items() if self.target(name) is None}
+
     def _without_tied_copies(self, tensors: Mapping[str, LazyTensor]) -> list[str]:
         """The config alone proves no tie: a name goes only if the checkpoint shares it too."""
         patterns, dropped = internals.tied_patterns(self.model), set()
@@ -141,9 +145,10 @@ class Skeleton:
         sources = {name: origin_of(trace.lazy(meta)) for name, meta in saved.items()}
         buffers = {tensors[name] for name in self.buffers if name in tensors}
         return Tensors(
-            {name: cast(sources[name], DType.of(meta.dtype)) for name, meta in saved.items()},
+            sources,
             buffers={name for name, source in sources.items() if source in buffers},
             bundles={name: internals.storage_identity(meta) for name, meta in saved.items()},
+            dtypes={name: DType.of(meta.dtype) for name, meta in saved.items()},
         )
 
     def ignores(self, name: str) -> bool:

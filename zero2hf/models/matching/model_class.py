@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from zero2hf.core.checkpoint import Checkpoint
+from zero2hf.core.model import Document
 from zero2hf.errors import ModelError
-from zero2hf.formats.deepspeed.read.experts import undo_autoep
 from zero2hf.libraries.transformers.classes import Classes
-from zero2hf.libraries.transformers.config import Document
 from zero2hf.libraries.transformers.skeleton import Skeleton
 from zero2hf.models.matching.match import Fit, resize
 from zero2hf.models.matching.prefix import match_prefix, usual_prefix, wrapped_by_peft
@@ -56,8 +55,7 @@ class Chooser:
             trainer,
         )
         parts = names.sort(prefix, skeleton.shapes.__contains__)
-        if blocks := [block.removeprefix(prefix) for block in self._checkpoint.expert_blocks]:
-            parts.base = undo_autoep(parts.base, blocks, skeleton.shapes.__contains__)
+        parts.base = self._checkpoint.with_model_names(parts.base, prefix, skeleton.shapes.__contains__)
         return Fit(skeleton, parts, self._checkpoint.may_lack_frozen)
 
     def _is_better(self, fit: Fit, declared: Fit) -> bool:

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 
 from zero2hf.core.checkpoint import Role, Weight
+from zero2hf.core.location import Trainer
 from zero2hf.errors import ModelError
 from zero2hf.models.peft.names import PEFT_PREFIX
-from zero2hf.runs.trainers import Trainer
 
 _DEEPEST = 6
 

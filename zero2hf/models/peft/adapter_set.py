@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from zero2hf.core.location import Location
 from zero2hf.core.model import Adapter
 from zero2hf.errors import ModelError
 from zero2hf.models.hints import Hints
@@ -15,8 +16,7 @@ from zero2hf.models.peft.merging import require_mergeable
 from zero2hf.models.peft.names import METHOD_ATTRIBUTES, PEFT_PREFIX
 from zero2hf.models.training_names import SplitWeights, TrainingNames
 from zero2hf.notes import Notes
-from zero2hf.options import Options
-from zero2hf.runs.trainers import Location
+from zero2hf.options import ModelOptions
 from zero2hf.tensors import DType, LazyTensor
 from zero2hf.text import count, some
 
@@ -28,7 +28,7 @@ _REFERENCE = "ref"  # TRL's frozen copy, which is never active in the trained mo
 
 
 class AdapterSet:
-    def __init__(self, location: Location, hints: Hints, options: Options, notes: Notes) -> None:
+    def __init__(self, location: Location, hints: Hints, options: ModelOptions, notes: Notes) -> None:
         self._location, self._options, self._notes = location, options, notes
         self._configs = find_adapter_configs(location, options.adapter_config)
         if not self._configs and hints.lora:

@@ -14,7 +14,7 @@ from zero2hf.errors import ModelError
 from zero2hf.models.peft.configs import AdapterConfig
 from zero2hf.models.peft.names import PEFT_PREFIX, AdapterName, unwrapped
 from zero2hf.models.training_names import SplitWeights
-from zero2hf.tensors import FLOAT32, DType, LazyTensor, cast, take
+from zero2hf.tensors import FLOAT32, DType, LazyTensor, take
 
 PROMPT_KEY = "prompt_embeddings"
 _EMBEDDINGS = ("embed_tokens", "lm_head")  # PEFT saves their base weights when they are targets
@@ -153,5 +153,5 @@ def adapter_tensors(
             whole.setdefault(key, base[base_name(key)])
         elif indispensable:
             raise _lost(key, adapter.config)
-    values = {key: cast(tensor, forced or FLOAT32) for key, tensor in own.items()}
-    return Tensors(values | {key: cast(tensor, forced or dtype) for key, tensor in whole.items()}, adapter.buffers)
+    dtypes = dict.fromkeys(own, forced or FLOAT32) | dict.fromkeys(whole, forced or dtype)
+    return Tensors(own | whole, adapter.buffers, dtypes=dtypes)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from zero2hf.core.location import Location
 from zero2hf.errors import ModelError
-from zero2hf.filesystems.files import absolute, is_plain_name, list_folder, read_json
-from zero2hf.runs.trainers import Location
+from zero2hf.filesystems.files import absolute, exists, is_dir, is_file, is_plain_name, list_folder, read_json
 
 CONFIG_NAME = "adapter_config.json"
 DEFAULT = "default"
@@ -45,25 +44,25 @@ class AdapterConfig:
 
 def _in_folder(folder: Path, in_checkpoint: bool, skip: Collection[str] = ()) -> dict[str, AdapterConfig]:
     """PEFT keeps `default` at the top and each other adapter in a subfolder of its name."""
-    names = [name for name in list_folder(folder) if name not in skip] if os.path.isdir(folder) else []
+    names = [name for name in list_folder(folder) if name not in skip] if is_dir(folder) else []
     paths = {name: folder / name / CONFIG_NAME for name in names} | {DEFAULT: folder / CONFIG_NAME}
     return {
         name: AdapterConfig(read_json(path), path, in_checkpoint)
         for name, path in paths.items()
-        if os.path.isfile(path) and not _is_step_or_export(path.parent, folder)
+        if is_file(path) and not _is_step_or_export(path.parent, folder)
     }
 
 
 def _is_step_or_export(subfolder: Path, folder: Path) -> bool:
     signs = ("zero2hf.json", "latest", "trainer_state.json", "training_args.bin")
-    return subfolder != folder and any(os.path.exists(subfolder / sign) for sign in signs)
+    return subfolder != folder and any(exists(subfolder / sign) for sign in signs)
 
 
 def find_adapter_configs(location: Location, given: str | None) -> dict[str, AdapterConfig]:
     if given is not None:
         path = absolute(given)
-        found = _in_folder(path if os.path.isdir(path) else path.parent, in_checkpoint=False)
-        if not os.path.isdir(path):
+        found = _in_folder(path if is_dir(path) else path.parent, in_checkpoint=False)
+        if not is_dir(path):
             found[DEFAULT] = AdapterConfig(read_json(path), path, in_checkpoint=False)
         if not found:
             raise ModelError(f"{path} has no {CONFIG_NAME}. Give --adapter-config that file or its folder.")

@@ -4,17 +4,26 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from zero2hf.core.checkpoint import Probe
 from zero2hf.engine.compare import same_bits
 from zero2hf.engine.pool import map_in_order
 from zero2hf.engine.reader import Reader
 from zero2hf.errors import CheckpointError
 from zero2hf.notes import Notes
-from zero2hf.tensors import cast
+from zero2hf.tensors import LazyTensor, SourceFile, cast
 from zero2hf.text import count, some
 
 SAMPLE_ELEMENTS = 2048
+
+
+class Probe(NamedTuple):
+    """One rank's part of a master, and the same elements of the 16-bit copy."""
+
+    name: str
+    file: SourceFile
+    master: LazyTensor
+    copy: LazyTensor
 
 
 def _agrees(probe: Probe, reader: Reader) -> bool:

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from zero2hf.core.checkpoint import Probe
 from zero2hf.errors import CheckpointError
 from zero2hf.filesystems.files import blaming
 from zero2hf.formats.deepspeed.read import partitions
+from zero2hf.formats.deepspeed.read.copies import Probe
 from zero2hf.formats.deepspeed.read.experts import Experts
 from zero2hf.formats.deepspeed.read.rank_set import require_agreement
 from zero2hf.formats.deepspeed.read.states import ModelState, OptimizerState

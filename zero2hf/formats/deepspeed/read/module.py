@@ -6,8 +6,7 @@ from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 
 from zero2hf.containers.torch_records import as_tensor, is_tensor
-from zero2hf.core.checkpoint import Role, Weight, Weights
-from zero2hf.core.wrappers import without_wrappers
+from zero2hf.core.checkpoint import Role, Weight, Weights, without_wrappers
 from zero2hf.filesystems.files import blaming
 from zero2hf.formats.deepspeed.read.states import ModelState
 from zero2hf.notes import Notes

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
@@ -12,7 +11,7 @@ from typing import Any
 from zero2hf.containers.pickles.records import Instance, as_mapping, is_mapping
 from zero2hf.containers.torch_file import STORAGE_FOLDER, TorchFile, persistent_ids
 from zero2hf.containers.torch_records import storage_reference
-from zero2hf.filesystems.files import blaming, list_folder
+from zero2hf.filesystems.files import blaming, is_dir, list_folder, source_file
 from zero2hf.formats.deepspeed.read.rank_files import FileKind, Slot
 from zero2hf.formats.deepspeed.read.states import MOMENTS_KEYS, SWAP_FOLDER, ModelState
 
@@ -53,9 +52,9 @@ def storage_keys(file: TorchFile, root: Any) -> dict[str, Any]:
 def files_below(tag: Path) -> list[Path]:
     """Those in a tag's subfolders: a universal checkpoint's tensors, or what was offloaded to NVMe."""
     folders = [
-        tag / top / name for top in ("zero", SWAP_FOLDER) if os.path.isdir(tag / top) for name in list_folder(tag / top)
+        tag / top / name for top in ("zero", SWAP_FOLDER) if is_dir(tag / top) for name in list_folder(tag / top)
     ]
-    return [folder / name for folder in folders if os.path.isdir(folder) for name in list_folder(folder)]
+    return [folder / name for folder in folders if is_dir(folder) for name in list_folder(folder)]
 
 
 def is_moment_file(path: Path) -> bool:
@@ -84,6 +83,5 @@ def bytes_by_use(files: Iterable[tuple[Slot, TorchFile]], tag: Path) -> dict[str
         sizes[MASTERS] += in_optimizer - moments
         sizes[COPIES] += sum(storage.nbytes for storage in file.storages.values()) - in_optimizer
     for path in files_below(tag):
-        with blaming(path):
-            sizes[MOMENTS if is_moment_file(path) else MASTERS] += os.path.getsize(path)
+        sizes[MOMENTS if is_moment_file(path) else MASTERS] += source_file(path).size
     return dict(sizes)

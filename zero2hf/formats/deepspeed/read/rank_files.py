@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from typing import NamedTuple
 
 from zero2hf import limits
 from zero2hf.errors import CheckpointError
-from zero2hf.filesystems.files import list_folder
+from zero2hf.filesystems.files import is_dir, list_folder, real_path
 from zero2hf.text import ranges, some
 
 UNIVERSAL_FOLDER = "zero"
@@ -52,7 +51,7 @@ def rank_file_kind(name: str) -> FileKind | None:
 
 
 def is_tag_folder(folder: Path) -> bool:
-    return os.path.isdir(folder) and any(map(rank_file_kind, list_folder(folder)))
+    return is_dir(folder) and any(map(rank_file_kind, list_folder(folder)))
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class RankFiles:
 
     @staticmethod
     def find(folders: Iterable[Path]) -> RankFiles:
-        distinct = list({os.path.realpath(folder): folder for folder in folders}.values())
+        distinct = list({real_path(folder): folder for folder in folders}.values())
         paths: dict[Slot, list[Path]] = {}
         for folder in distinct:
             for name in list_folder(folder):

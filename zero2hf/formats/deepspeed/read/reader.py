@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
-from zero2hf.core.checkpoint import Checkpoint, Probe, Role, ShapeOf, Weights
+from zero2hf.containers.torch_file import TorchFile
+from zero2hf.core.checkpoint import Checkpoint, Role, ShapeOf, Weights
+from zero2hf.core.location import Location
 from zero2hf.errors import CheckpointError
-from zero2hf.filesystems.files import damaged
+from zero2hf.filesystems.files import damaged, is_dir
 from zero2hf.formats.deepspeed.read import autotp, pipeline
-from zero2hf.formats.deepspeed.read.experts import Experts
+from zero2hf.formats.deepspeed.read.copies import Probe
+from zero2hf.formats.deepspeed.read.experts import Experts, undo_autoep
 from zero2hf.formats.deepspeed.read.fragments import read_fragments
 from zero2hf.formats.deepspeed.read.masters import Masters, read_masters
 from zero2hf.formats.deepspeed.read.module import Module
@@ -20,9 +23,24 @@ from zero2hf.formats.deepspeed.read.stage0 import name_stage_0_masters, optimise
 from zero2hf.formats.deepspeed.read.states import ModelState
 from zero2hf.formats.deepspeed.read.universal import read_universal
 from zero2hf.notes import Notes
-from zero2hf.runs.trainers import Location
 from zero2hf.tensors import FLOAT32, DType, LazyTensor
 from zero2hf.text import count
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeepSpeedCheckpoint(Checkpoint):
+    format: str
+    release: str | None
+    stage: int
+    ranks: int
+    torch_files: Sequence[TorchFile] = field(repr=False)
+    probes: Sequence[Probe] = field(repr=False)
+    masters_lost: bool  # it had masters, but no file that holds them is left
+    expert_blocks: Sequence[str] = ()  # the modules that AutoEP replaced
+
+    def with_model_names(self, weights: Weights, prefix: str, in_model: Callable[[str], bool]) -> Weights:
+        blocks = [block.removeprefix(prefix) for block in self.expert_blocks]
+        return undo_autoep(weights, blocks, in_model) if blocks else weights
 
 
 class DeepSpeedReader:
@@ -34,7 +52,7 @@ class DeepSpeedReader:
         self.first = self.save.model(0)
         self.parts = self.save.count_parts()
         self.partitioned = self.save.model_kind is FileKind.RANK_MODEL
-        self.universal = not self.save.has_optimizers and os.path.isdir(location.tag / UNIVERSAL_FOLDER)
+        self.universal = not self.save.has_optimizers and is_dir(location.tag / UNIVERSAL_FOLDER)
         self.has_experts = bool(self.first.root.get("num_experts") or self.save.listing.slots(FileKind.EXPERT))
         self._refuse_unsupported()
         self._probes: list[Probe] = []
@@ -53,7 +71,9 @@ class DeepSpeedReader:
                 f"{self.location.tag} is not supported: it is {combination}. Use the trainer's own export."
             )
 
-    def read(self, use_masters: bool = True, shape_of: ShapeOf | None = None, by_value: bool = True) -> Checkpoint:
+    def read(
+        self, use_masters: bool = True, shape_of: ShapeOf | None = None, by_value: bool = True
+    ) -> DeepSpeedCheckpoint:
         """Without `by_value` no weight is read, so masters that only their values identify stay unused."""
         if self.partitioned and not use_masters:
             raise CheckpointError(
@@ -79,7 +99,7 @@ class DeepSpeedReader:
 
         stage = self._stage()
         excluded = stage >= 2 and bool(self.first.config) and self.first.root.get("frozen_param_shapes", {}) is None
-        return Checkpoint(
+        return DeepSpeedCheckpoint(
             self.location,
             weights,
             precision=self.first.precision or _usual_dtype(weights),
@@ -88,7 +108,9 @@ class DeepSpeedReader:
             stage=stage,
             ranks=self.save.count_ranks(0) * self.parts,
             step=self.first.step,
-            files=files,
+            files=[file.file for file in files],
+            torch_files=files,
+            settings=self.first.settings,
             probes=self._probes,
             frozen_excluded=excluded,
             may_lack_frozen=excluded or stage < 2 or any(weight.tensor is None for weight in weights.values()),

@@ -46,6 +46,14 @@ def _optional_int(value: Any) -> int | None:
     return None if value is None else as_int(value)
 
 
+def _plain(value: Any, depth: int = 4) -> Any:
+    if depth and is_mapping(value):
+        return sorted((str(scalar(key)), repr(_plain(item, depth - 1))) for key, item in as_mapping(value).items())
+    if depth and isinstance(value, (list, tuple)):
+        return [_plain(item, depth - 1) for item in value[:100]]
+    return scalar(value)
+
+
 class ModelState:
     def __init__(self, file: TorchFile) -> None:
         self._read_own(file)
@@ -94,6 +102,12 @@ class ModelState:
         for key in path:
             value = as_mapping(value).get(key) if is_mapping(value) else None
         return scalar(value)
+
+    @property
+    def settings(self) -> str:
+        """DeepSpeed's config and Lightning's hyperparameters, as far as they are plain values."""
+        known = [self.config, self.root.get("hyper_parameters")]
+        return repr(_plain(known))
 
     @property
     def precision(self) -> DType | None:

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from zero2hf.core.model import Document
 from zero2hf.engine.compare import same_values
 from zero2hf.errors import ModelError
 from zero2hf.formats.megatron import names
 from zero2hf.formats.megatron.families.family import Family
-from zero2hf.libraries.transformers.config import Document
 from zero2hf.options import Options
 from zero2hf.tensors import DType, LazyTensor
 from zero2hf.text import some

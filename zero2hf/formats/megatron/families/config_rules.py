@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from zero2hf.core.model import Document
 from zero2hf.formats.megatron.arguments import Args
-from zero2hf.libraries.transformers.config import Document
 
 _LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 _TANH_GELU = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")

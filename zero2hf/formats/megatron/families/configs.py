@@ -5,13 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from zero2hf.core.model import Document
 from zero2hf.errors import ModelError
 from zero2hf.filesystems.files import MALFORMED
 from zero2hf.formats.megatron.arguments import Args
 from zero2hf.formats.megatron.families.config_rules import RULES
 from zero2hf.formats.megatron.families.family import BUILT_IN, Family
 from zero2hf.formats.megatron.families.normalized_args import NEUTRAL, ZERO_CENTRED
-from zero2hf.libraries.transformers.config import Document
 from zero2hf.text import some
 
 # The shapes vouch for these where they matter: a model of experts alone has no use for the first.

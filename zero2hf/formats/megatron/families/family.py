@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from zero2hf.errors import ModelError, UsageError
-from zero2hf.filesystems.files import read_json
+from zero2hf.filesystems.files import is_file, read_json
 from zero2hf.formats.megatron.families import tables
 from zero2hf.formats.megatron.families.config_rules import RULES
 
@@ -125,7 +125,7 @@ def _from_file(path: Path) -> Family:
 def named_family(name: str) -> Family:
     if name in BUILT_IN:
         return BUILT_IN[name]
-    if not os.path.isfile(os.path.expanduser(name)):
+    if not is_file(Path(os.path.expanduser(name))):
         raise UsageError(f"--family cannot be '{name}'. Give a JSON file, or one of: {NAMES}.")
     return _from_file(Path(name).expanduser())
 

@@ -7,18 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from zero2hf.core.checkpoint import main_dtype
 from zero2hf.errors import ModelError
 from zero2hf.formats.megatron import names
 from zero2hf.formats.megatron.arguments import Args
 from zero2hf.formats.megatron.families import checks, configs, fusions
 from zero2hf.formats.megatron.families.family import Family, family_of_config
-from zero2hf.formats.megatron.read.reader import main_dtype
 from zero2hf.models.hf_model import HfModel
 from zero2hf.models.matching.completion import is_named
 from zero2hf.notes import Notes
 from zero2hf.options import Options
 from zero2hf.tensors import DType, LazyTensor, cast
 from zero2hf.text import some
+from zero2hf.transforms import rounded
 
 if TYPE_CHECKING:
     from zero2hf.libraries.transformers.skeleton import Skeleton
@@ -77,7 +78,7 @@ def as_in_family(model: HfModel, options: Options, notes: Notes) -> Checked:
     if not all(map(family.holder_of, saved)) or (tied and not saved.keys() >= set(family.parts_of(names.EMBEDDING))):
         if not options.dtype and (wider := [n for n, t in saved.items() if t.dtype.itemsize > dtype.itemsize]):
             notes.warn(f"{some(wider)} may be rounded to {dtype}, as transformers would. --dtype fp32 avoids that.")
-        saved = dict(skeleton.save(loaded, like=(), only=False).values)  # the table has today's usual names
+        saved = rounded(skeleton.save(loaded, like=(), only=False))  # the table has today's usual names
 
     holders = {name: holder for name in saved if (holder := family.holder_of(name))}
     if unknown := [name for name in saved if name not in holders]:

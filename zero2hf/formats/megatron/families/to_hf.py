@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from zero2hf.core.checkpoint import Checkpoint
-from zero2hf.core.model import Model, Tensors
+from zero2hf.core.model import Document, Model, Tensors, json_bytes
 from zero2hf.errors import ModelError, UsageError
 from zero2hf.filesystems.files import read_json
 from zero2hf.formats.megatron import names
@@ -20,8 +20,6 @@ from zero2hf.formats.megatron.read.modelscope import is_own_config
 from zero2hf.formats.megatron.read.reader import MegatronCheckpoint
 from zero2hf.formats.megatron.state import State
 from zero2hf.libraries.side_files import collect_code, collect_side_files, has_tokenizer
-from zero2hf.libraries.transformers import config as config_edits
-from zero2hf.libraries.transformers.config import Document
 from zero2hf.models import raw
 from zero2hf.models.model_folders import ModelFolders
 from zero2hf.notes import Notes
@@ -56,7 +54,7 @@ class MegatronBuilder:
         self._options, self._notes, self._state = options, notes, checkpoint.state
         refuse_deepspeed_options(options)
 
-    def assemble(self, checkpoint: Checkpoint, need_model: bool = False) -> Model:
+    def build(self, checkpoint: Checkpoint) -> Model:
         options, where = self._options, self._where
         dtype = options.dtype or checkpoint.precision
         self._notes.remark("Only the weights are exported: no optimizer, RNG or _extra_state (FP8 scaling) entries.")
@@ -83,7 +81,8 @@ class MegatronBuilder:
             skeleton,
             extras=Tensors(extras),
             files=self._files(sources, skeleton),
-            recipe=config_edits.to_bytes({"tensors": family.tensors, "transposed": family.transposed}),
+            config_path=origin,
+            recipe=json_bytes({"tensors": family.tensors, "transposed": family.transposed}),
             origins={name: names.with_prefix(origin, self._state.multimodal) for name, origin in origins.items()},
         )
 
@@ -103,7 +102,7 @@ class MegatronBuilder:
         return family, document, self._where
 
     def _files(self, sources: ModelFolders, skeleton: Skeleton) -> dict[str, bytes]:
-        files = collect_side_files(sources.folders) | {"config.json": config_edits.to_bytes(skeleton.document)}
+        files = collect_side_files(sources.folders) | {"config.json": json_bytes(skeleton.document)}
         if self._options.trust_remote_code:
             files |= collect_code(files, sources.folders)
         if "generation_config.json" not in files and (derived := skeleton.generation_config()):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from zero2hf.core.model import Document
 from zero2hf.errors import ModelError
 from zero2hf.formats.megatron import names
 from zero2hf.formats.megatron.arguments import Args
@@ -13,7 +14,6 @@ from zero2hf.formats.megatron.families.family import Family
 from zero2hf.formats.megatron.families.normalized_args import ZERO_CENTRED, normalized_args
 from zero2hf.formats.megatron.families.vocabulary import least_size, true_size
 from zero2hf.formats.megatron.state import State
-from zero2hf.libraries.transformers.config import Document
 from zero2hf.models.matching.completion import is_named
 from zero2hf.notes import Notes
 from zero2hf.options import Options

@@ -7,16 +7,8 @@ from pathlib import Path
 from zero2hf.errors import ModelError
 from zero2hf.formats.megatron.arguments import Args
 from zero2hf.notes import Notes
-from zero2hf.tensors import Constant, LazyTensor, join, narrow
 
 DIVISOR = 128  # Megatron's default for make_vocab_size_divisible_by
-
-
-def with_rows(tensor: LazyTensor, rows: int) -> LazyTensor:
-    """Cut off, or filled up with zeros."""
-    if (missing := rows - tensor.shape[0]) > 0:
-        return join([tensor, Constant(tensor.dtype, (missing, *tensor.shape[1:]))])
-    return narrow(tensor, 0, 0, rows) if missing else tensor
 
 
 def _most_padding(args: Args) -> int | None:

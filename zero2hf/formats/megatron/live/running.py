@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from zero2hf.core.parallel import Layout
 from zero2hf.errors import ModelError
 from zero2hf.formats.megatron import names
 from zero2hf.formats.megatron.arguments import Args, read_arguments
-from zero2hf.formats.megatron.folders import Layout
 from zero2hf.formats.megatron.read.slices import Place
 from zero2hf.tensors import DType, Shape
 

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import Any
 
 from zero2hf.containers.pickles.cache import PickleCache
 from zero2hf.containers.pickles.records import as_int, as_mapping, as_named
 from zero2hf.containers.torch_file import read_torch_file
+from zero2hf.core.parallel import Layout
 from zero2hf.engine.pool import map_in_order
 from zero2hf.errors import CheckpointError
-from zero2hf.filesystems.files import RESTORE, absolute, blaming, list_folder, read_json
+from zero2hf.filesystems.files import RESTORE, absolute, blaming, exists, is_file, list_folder, read_json
 from zero2hf.formats.megatron import modelscope_folder as folders
 from zero2hf.formats.megatron import names
 from zero2hf.formats.megatron.arguments import Args
-from zero2hf.formats.megatron.folders import Layout
 from zero2hf.formats.megatron.read.slices import Place, Slices
 from zero2hf.formats.megatron.state import Passthrough, State
 from zero2hf.text import count, some
@@ -74,7 +73,7 @@ def is_own_config(document: dict[str, Any]) -> bool:
 
 def find_config(root: Path, given: str | None) -> Path | None:
     places = [absolute(given), absolute(given) / "config.json"] if given else []
-    found = (path for path in (*places, root / "config.json") if os.path.isfile(path))
+    found = (path for path in (*places, root / "config.json") if is_file(path))
     return next((path for path in found if is_own_config(read_json(path))), None)
 
 
@@ -93,7 +92,7 @@ def _args_of(config: Path | None) -> Args:
 def _rank_files(folder: Path) -> list[Path]:
     present = {int(match[1]) for name in list_folder(folder) if (match := folders.RANK_FILE.fullmatch(name))}
     ranks, configuration = max(present) + 1, folders.root_of(folder) / folders.CONFIGURATION
-    if os.path.exists(configuration):
+    if exists(configuration):
         with blaming(configuration):
             saved = (read_json(configuration).get("megatron") or {}).get("checkpoint_tensor_model_parallel_size")
             if saved is not None and as_int(saved) != ranks:

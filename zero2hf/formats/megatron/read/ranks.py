@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,11 +11,12 @@ from zero2hf import limits
 from zero2hf.containers.pickles.cache import PickleCache
 from zero2hf.containers.pickles.records import as_mapping, as_named, scalar
 from zero2hf.containers.torch_file import TorchFile, read_torch_file
+from zero2hf.core.parallel import Layout
 from zero2hf.engine.pool import map_in_order
 from zero2hf.errors import CheckpointError
-from zero2hf.filesystems.files import RESTORE, LimitExceeded, blaming
+from zero2hf.filesystems.files import RESTORE, LimitExceeded, blaming, exists
 from zero2hf.formats.megatron.arguments import Args, expert_tp_of, layout_of, read_arguments
-from zero2hf.formats.megatron.folders import RANK_FILE, Layout, rank_folders
+from zero2hf.formats.megatron.folders import RANK_FILE, rank_folder, rank_folders
 from zero2hf.formats.megatron.names import LANGUAGE
 from zero2hf.formats.megatron.state import refuse_legacy_model
 from zero2hf.text import some
@@ -83,7 +83,7 @@ def _sizes(first: TorchFile) -> tuple[Args, Layout, int]:
 
 def open_ranks(folder: Path, threads: int) -> Ranks:
     names, cache = rank_folders(folder), PickleCache()
-    if empty := [name for name in names if not os.path.exists(folder / name / RANK_FILE)]:
+    if empty := [name for name in names if not exists(folder / name / RANK_FILE)]:
         raise _missing(folder, empty)
     opened = map_in_order(lambda name: read_torch_file(folder / name / RANK_FILE, cache), names, threads)
     first = opened[0]
@@ -97,14 +97,16 @@ def open_ranks(folder: Path, threads: int) -> Ranks:
         key.removeprefix(LANGUAGE).startswith("decoder.final_layernorm.") for key in model_chunks(files[last])[-1]
     )
     layout = layout._replace(pp=last.stage + 1 if ends else max(last.stage + 1, layout.pp))
-    possible = {layout.folder(t, s, e) for t in range(layout.tp) for s in range(layout.pp) for e in range(layout.ep)}
+    possible = {
+        rank_folder(layout, t, s, e) for t in range(layout.tp) for s in range(layout.pp) for e in range(layout.ep)
+    }
     if strays := [name for name in names if name not in possible]:
         raise CheckpointError(
             f"{folder} holds {some(strays)}, which is no rank at TP {layout.tp}, PP {layout.pp} and EP {layout.ep}. "
             "Two saves may be mixed there: move the other one's folders away."
         )
     needed = (
-        layout.folder(number % layout.tp, stage, number // expert_tp % layout.ep)
+        rank_folder(layout, number % layout.tp, stage, number // expert_tp % layout.ep)
         for stage in range(layout.pp)
         for number in range(max(layout.tp, expert_tp * layout.ep))
     )

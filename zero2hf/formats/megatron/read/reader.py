@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from zero2hf.core.checkpoint import Checkpoint, Role, Weight
+from zero2hf.core.checkpoint import Checkpoint, Role, Weight, main_dtype
+from zero2hf.core.location import Location
 from zero2hf.errors import CheckpointError, UsageError
 from zero2hf.filesystems.files import damaged
 from zero2hf.formats.megatron import names
@@ -18,20 +17,12 @@ from zero2hf.formats.megatron.read.per_rank import read_per_rank
 from zero2hf.formats.megatron.read.torch_dist import read_distributed
 from zero2hf.formats.megatron.state import Copy, State
 from zero2hf.options import Options
-from zero2hf.runs.trainers import MODELSCOPE, Location
-from zero2hf.tensors import DType, LazyTensor
+from zero2hf.runs.trainers import MODELSCOPE
 
 
 @dataclass(frozen=True)
 class MegatronCheckpoint(Checkpoint):
     state: State = field(kw_only=True)
-
-
-def main_dtype(tensors: Iterable[LazyTensor]) -> DType:
-    numel: Counter[DType] = Counter()
-    for tensor in tensors:
-        numel[tensor.dtype] += tensor.numel
-    return numel.most_common(1)[0][0]
 
 
 def _in_order(name: str) -> tuple[int, list[str]]:
@@ -78,11 +69,7 @@ def read_megatron(location: Location, options: Options) -> MegatronCheckpoint:
             for name, tensor in state.tensors.items()
         },
         precision=main_dtype(t for name, t in state.tensors.items() if not name.startswith(names.VISION)),
-        format="ModelScope GPT-3" if state.format == "modelscope" else f"Megatron {state.format}",
-        release=None,
-        stage=0,
-        ranks=state.ranks,
         step=state.iteration,
-        files=state.files,
+        files=[file.file for file in state.files],
         state=state,
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -17,7 +16,7 @@ from zero2hf.containers.tiling import tiled
 from zero2hf.containers.torch_file import TorchFile, persistent_ids, read_torch_file
 from zero2hf.engine.pool import map_in_order
 from zero2hf.errors import CheckpointError
-from zero2hf.filesystems.files import RESTORE, blaming, damaged, read_json, whole_file
+from zero2hf.filesystems.files import RESTORE, blaming, damaged, exists, read_json, whole_file
 from zero2hf.formats.megatron import names
 from zero2hf.formats.megatron.arguments import expert_tp_of, layout_of, read_arguments
 from zero2hf.formats.megatron.experts import grouped_form
@@ -34,13 +33,13 @@ _EXPERTS = re.compile(r"(.*\.experts)\.experts\.(?:(\d+)\.)?(.+)")
 
 
 def _require_files(folder: Path, files: Iterable[str]) -> None:
-    if missing := sorted(name for name in files if not os.path.exists(folder / name)):
+    if missing := sorted(name for name in files if not exists(folder / name)):
         raise CheckpointError(f"{folder} lacks {some(missing, 6)}. If it is still being saved, try later. {RESTORE}")
 
 
 def read_table(folder: Path) -> tuple[TorchFile, Contents]:
     """`.metadata`, once every file that it names has been found whole."""
-    if not os.path.exists(folder / BACKENDS):
+    if not exists(folder / BACKENDS):
         raise CheckpointError(
             f"{folder} lacks {BACKENDS}: it is unfinished, or in the torch_dcp or fsdp_dtensor format, which are not "
             "supported. Restore the file, or save with --ckpt-format torch_dist."

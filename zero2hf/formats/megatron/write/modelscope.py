@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import Any
 
 from zero2hf.containers.layout import FileLayout
 from zero2hf.containers.pickles.records import as_mapping
-from zero2hf.core.parallel import require_divisor
-from zero2hf.core.plan import LayoutRequest, Plan
+from zero2hf.core.checkpoint import main_dtype
+from zero2hf.core.model import json_bytes
+from zero2hf.core.parallel import Layout, require_divisor
+from zero2hf.core.plan import Plan
 from zero2hf.errors import ModelError
-from zero2hf.filesystems.files import blaming, list_folder, read_json, read_small
+from zero2hf.filesystems.files import blaming, is_file, list_folder, read_json, read_small
 from zero2hf.formats.megatron import cuts, names
 from zero2hf.formats.megatron import modelscope_folder as folders
 from zero2hf.formats.megatron.families.family import BUILT_IN
 from zero2hf.formats.megatron.families.from_hf import to_megatron
-from zero2hf.formats.megatron.folders import Layout
 from zero2hf.formats.megatron.read import modelscope
-from zero2hf.formats.megatron.read.reader import main_dtype
 from zero2hf.formats.megatron.state import State
 from zero2hf.formats.megatron.write.passthrough import ZipBuilder
-from zero2hf.libraries.transformers import config as config_edits
 from zero2hf.models.hf_model import HfModel
 from zero2hf.notes import Notes
-from zero2hf.options import Options
+from zero2hf.options import LayoutRequest, Options
 from zero2hf.tensors import DType, LazyTensor
 
 _CONFIG = "config.json"
@@ -43,11 +41,11 @@ def _with_tp(configuration: dict[str, Any], tp: int) -> bytes:
     updated = configuration | {"megatron": (configuration.get("megatron") or {}) | dict.fromkeys(sizes, tp)}
     if model := configuration.get("model"):  # where older releases keep them
         updated["model"] = model | {key: tp for key in ("world_size", "model_parallel_size") if key in model}
-    return config_edits.to_bytes(updated)
+    return json_bytes(updated)
 
 
 def _with_dtype(config: dict[str, Any], dtype: DType) -> bytes:
-    return config_edits.to_bytes(config | {"fp16": dtype.name == "float16", "bf16": dtype.name == "bfloat16"})
+    return json_bytes(config | {"fp16": dtype.name == "float16", "bf16": dtype.name == "bfloat16"})
 
 
 def _rank_files(tensors: dict[str, LazyTensor], heads: int | None, tp: int, wrapped: bool) -> list[FileLayout]:
@@ -92,7 +90,7 @@ def plan_modelscope(state: State, where: Path, request: LayoutRequest, options: 
         notes.warn(f"There is no {_CONFIG}, so it was not checked that --tp divides the heads. --config names one.")
     ranks = _rank_files(state.tensors, heads, tp, folders.WRAPPER in as_mapping(state.common.value))
     small = (name for name in list_folder(root) if not name.endswith(_WEIGHTS_SUFFIXES))
-    beside = {name: read_small(root / name) for name in small if os.path.isfile(root / name)}
+    beside = {name: read_small(root / name) for name in small if is_file(root / name)}
     if folders.CONFIGURATION in beside:
         with blaming(root / folders.CONFIGURATION):
             beside[folders.CONFIGURATION] = _with_tp(read_json(root / folders.CONFIGURATION), tp)

@@ -9,7 +9,7 @@ from typing import Any
 from zero2hf.containers.layout import FileLayout
 from zero2hf.errors import ModelError, UsageError
 from zero2hf.formats.megatron import cuts, experts, names
-from zero2hf.formats.megatron.folders import RANK_FILE
+from zero2hf.formats.megatron.folders import RANK_FILE, rank_folder
 from zero2hf.formats.megatron.state import Passthrough
 from zero2hf.formats.megatron.write.passthrough import ZipBuilder
 from zero2hf.formats.megatron.write.spec import WriteSpec
@@ -103,7 +103,7 @@ def _files(target: WriteSpec) -> Iterator[tuple[str, FileLayout]]:
                 key = f"model{chunk}" if grid.vpp > 1 else "model"
                 models[key] = rank.state_dict(tensors[index], extra_states[index], file)
             root = file.carry("args", target.common) | models
-            yield f"{grid.layout.folder(tp_rank, stage, ep_rank)}/{RANK_FILE}", file.layout(root)
+            yield f"{rank_folder(grid.layout, tp_rank, stage, ep_rank)}/{RANK_FILE}", file.layout(root)
 
 
 def per_rank_files(target: WriteSpec) -> dict[str, FileLayout]:

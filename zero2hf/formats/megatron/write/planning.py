@@ -7,16 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from zero2hf.containers.layout import FileLayout
-from zero2hf.core.plan import LayoutRequest, Plan
+from zero2hf.core.checkpoint import main_dtype
+from zero2hf.core.parallel import with_rows
+from zero2hf.core.plan import Plan
 from zero2hf.formats.megatron import names
 from zero2hf.formats.megatron.arguments import Args
 from zero2hf.formats.megatron.experts import grouped_form
 from zero2hf.formats.megatron.families.family import Family
 from zero2hf.formats.megatron.families.from_hf import MegatronModel
 from zero2hf.formats.megatron.families.normalized_args import normalized_args
-from zero2hf.formats.megatron.families.vocabulary import with_rows
 from zero2hf.formats.megatron.folders import TRACKER, iteration_folder
-from zero2hf.formats.megatron.read.reader import main_dtype
 from zero2hf.formats.megatron.stages import stage_args
 from zero2hf.formats.megatron.state import ExpertForm, Passthrough, State
 from zero2hf.formats.megatron.write.extra_states import ExtraStates
@@ -28,7 +28,7 @@ from zero2hf.formats.megatron.write.rank_grid import RankGrid, choose_grid
 from zero2hf.formats.megatron.write.spec import WriteSpec
 from zero2hf.formats.megatron.write.torch_dist import distributed_files
 from zero2hf.notes import Notes
-from zero2hf.options import Options
+from zero2hf.options import LayoutRequest, Options
 from zero2hf.tensors import DType
 from zero2hf.text import some
 

@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from zero2hf import limits
-from zero2hf.core.parallel import require_divisor
-from zero2hf.core.plan import LayoutRequest
+from zero2hf.core.parallel import Layout, require_divisor
 from zero2hf.errors import ModelError, UsageError
 from zero2hf.formats.megatron import cuts, names
 from zero2hf.formats.megatron.arguments import Args
-from zero2hf.formats.megatron.folders import Layout
 from zero2hf.formats.megatron.state import State
+from zero2hf.options import LayoutRequest
 
 _UNEVEN = "Or give each stage's layers with --num-layers-per-pp-rank."
 

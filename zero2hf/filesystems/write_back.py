@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+
+from zero2hf.filesystems.local import descriptor_of
 
 WINDOW_BYTES = 128 * 2**20
 _WORTH_STARTING = 2**18
@@ -19,6 +20,12 @@ def release(descriptor: int, offset: int = 0, nbytes: int = 0) -> None:
             os.posix_fadvise(descriptor, offset, nbytes, os.POSIX_FADV_DONTNEED)
 
 
+def _settle(path: Path) -> None:
+    with descriptor_of(path, os.O_WRONLY) as descriptor:
+        getattr(os, "fdatasync", os.fsync)(descriptor)
+        release(descriptor)
+
+
 class WriteBack:
     """After each window of bytes, one thread waits for the disk and drops the pages while the others write on.
 
@@ -26,9 +33,7 @@ class WriteBack:
     same pages again, which is cheaper than fresh ones, and little is left for the final sync.
     """
 
-    def __init__(self, settle: Callable[[Path], None]) -> None:
-        """`settle` syncs a file and releases it."""
-        self._settle = settle
+    def __init__(self) -> None:
         self._paths: set[Path] = set()
         self._nbytes = 0
         self._counting, self._settling = threading.Lock(), threading.Lock()
@@ -45,6 +50,6 @@ class WriteBack:
             paths, self._paths, self._nbytes = self._paths, set(), 0
         try:
             for written in paths:
-                self._settle(written)
+                _settle(written)
         finally:
             self._settling.release()
