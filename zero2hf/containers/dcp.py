@@ -1,16 +1,26 @@
-"""`.metadata`, the table of contents of a `torch.distributed.checkpoint` folder: read and written."""
+"""Reads and lays out `torch.distributed.checkpoint` (DCP) folders.
+
+`.metadata` lists each tensor's chunks and where they lie. A `.distcp` file is `torch.save` zips end to end.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from zero2hf.containers.layout import FileLayout, Piece
 from zero2hf.containers.pickles import pickler, unpickler
+from zero2hf.containers.pickles.cache import PickleCache
 from zero2hf.containers.pickles.records import Global, Instance, as_attributes, as_int, as_list, as_mapping, as_named
+from zero2hf.containers.read_ahead import ReadAhead
+from zero2hf.containers.torch_file import TorchFile, read_zip
 from zero2hf.containers.torch_records import as_shape
+from zero2hf.containers.zip_reader import Zip
 from zero2hf.filesystems.files import is_plain_name, opened
-from zero2hf.tensors import Shape, SourceFile
+from zero2hf.tensors import LazyTensor, Shape, SourceFile, join
 
 NAME = ".metadata"
 _PACKAGE = "torch.distributed.checkpoint"
@@ -25,20 +35,24 @@ class Item(NamedTuple):
 
 
 class Chunk(NamedTuple):
+    """A box of a tensor, and the item that holds it."""
+
     offsets: Shape
     sizes: Shape
     item: Item
 
 
-class Chunked(NamedTuple):
+class TensorMetadata(NamedTuple):
     dtype: str  # torch's name
     shape: Shape
     chunks: list[Chunk]
 
 
 @dataclass(frozen=True)
-class Contents:
-    tensors: dict[str, Chunked]
+class Metadata:
+    """What `.metadata` lists, by key."""
+
+    tensors: dict[str, TensorMetadata]
     objects: dict[str, Item]
 
     @property
@@ -61,7 +75,7 @@ def _item(value: Any) -> Item:
     return Item(name, as_int(fields["offset"]), as_int(fields["length"]))
 
 
-def _chunked(key: str, fields: dict[Any, Any], items: dict[tuple[str, Shape], Item]) -> Chunked:
+def _tensor_metadata(key: str, fields: dict[Any, Any], items: dict[tuple[str, Shape], Item]) -> TensorMetadata:
     properties = fields["properties"].states[-1]
     dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
     shape, chunks = as_shape(fields["size"]), []
@@ -72,23 +86,64 @@ def _chunked(key: str, fields: dict[Any, Any], items: dict[tuple[str, Shape], It
         if (key, offsets) not in items:
             raise ValueError(f"it does not say where the chunk of {key} at {list(offsets)} is")
         chunks.append(Chunk(offsets, sizes, items[key, offsets]))
-    return Chunked(dtype.name, shape, chunks)
+    return TensorMetadata(dtype.name, shape, chunks)
 
 
-def read_contents(path: Path) -> tuple[SourceFile, Contents]:
+def read_metadata(path: Path) -> tuple[SourceFile, Metadata]:
     with opened(path) as (file, stream):
         root = as_attributes(unpickler.load(stream))
         items = {}
-        for index, place in as_mapping(root["storage_data"]).items():
+        for index, info in as_mapping(root["storage_data"]).items():
             fields = as_attributes(index)
-            items[str(fields["fqn"]), _offsets(fields.get("offset"))] = _item(place)
-        contents = Contents({}, {})
+            items[str(fields["fqn"]), _offsets(fields.get("offset"))] = _item(info)
+        metadata = Metadata({}, {})
         for key, entry in as_named(root["state_dict_metadata"]).items():
             if entry.kind.endswith("BytesStorageMetadata"):
-                contents.objects[key] = items[key, ()]
+                metadata.objects[key] = items[key, ()]
             else:
-                contents.tensors[key] = _chunked(key, as_attributes(entry), items)
-        return file, contents
+                metadata.tensors[key] = _tensor_metadata(key, as_attributes(entry), items)
+        return file, metadata
+
+
+def _read_item(file: SourceFile, windows: ReadAhead, key: str, item: Item, cache: PickleCache) -> TorchFile:
+    try:
+        archive = Zip(windows, item.nbytes, item.offset)
+    except ValueError as error:
+        raise ValueError(f"no zip lies where {key} should be ({error})") from error
+    found = read_zip(file, windows, archive, cache)
+    storages, records = (
+        {name: replace(member, name=key) for name, member in members.items()}
+        for members in (found.storages, found.records)
+    )
+    return TorchFile(file, found.root, storages, records, None)
+
+
+def read_items(path: Path, items: Iterable[tuple[str, Item]], cache: PickleCache) -> dict[Item, TorchFile]:
+    """Parse the zips of one `.distcp` file. Each comes with its key, which errors name."""
+    with opened(path) as (file, stream):
+        windows = ReadAhead(stream, file.size)
+        return {item: _read_item(file, windows, key, item, cache) for key, item in items}
+
+
+def join_chunks(
+    key: str, shape: Shape, chunks: Sequence[Chunk], read: Callable[[Chunk], LazyTensor], axis: int = 0
+) -> LazyTensor:
+    """The tensor that `chunks` cover exactly, or `ValueError`. Megatron itself would load a gap as zeros."""
+    if axis == len(shape):
+        if len(chunks) != 1:
+            raise ValueError(f"the chunks of {key} {'overlap' if chunks else 'leave a gap'}")
+        return read(chunks[0])
+    bands: dict[tuple[int, int], list[Chunk]] = {}
+    for chunk in chunks:
+        if 0 not in chunk.sizes:
+            bands.setdefault((chunk.offsets[axis], chunk.sizes[axis]), []).append(chunk)
+    end = 0
+    for start, length in (*sorted(bands), (shape[axis], 0)):
+        if start != end:
+            problem = "leave a gap" if start > end else "overlap" if length else "reach beyond it"
+            raise ValueError(f"the chunks of {key} {problem} at {min(start, end)} on axis {axis}")
+        end += length
+    return join([join_chunks(key, shape, bands[band], read, axis + 1) for band in sorted(bands)], axis)
 
 
 def _object(name: str, state: Any = None) -> Instance:
@@ -100,27 +155,47 @@ def _size(shape: Shape) -> Instance:
     return Instance(Global("torch", "Size"), (shape,))
 
 
-def contents_to_bytes(contents: Contents) -> bytes:
+def dump_metadata(metadata: Metadata) -> bytes:
+    """The pickle that torch would write as `.metadata`."""
     strided = Instance(Global("torch.serialization", "_get_layout"), ("torch.strided",))
     contiguous = Instance(Global(f"{_PACKAGE}.metadata", "_MEM_FORMAT_ENCODING"), (0,))
-    entries, places = {}, {}
+    entries, storage_data = {}, {}
 
-    def place(key: str, offsets: Instance | None, item: Item) -> None:
+    def record(key: str, offsets: Instance | None, item: Item) -> None:
         index = _object("metadata.MetadataIndex", {"fqn": key, "offset": offsets, "index": None})
         where = {"relative_path": item.file, "offset": item.offset, "length": item.nbytes}
-        places[index] = _object("filesystem._StorageInfo", where)
+        storage_data[index] = _object("filesystem._StorageInfo", where)
 
-    for key, tensor in contents.tensors.items():
+    for key, tensor in metadata.tensors.items():
         chunks = []
         for offsets, sizes, item in tensor.chunks:
             chunks.append(_object("metadata.ChunkStorageMetadata", {"offsets": _size(offsets), "sizes": _size(sizes)}))
-            place(key, _size(offsets), item)
+            record(key, _size(offsets), item)
         properties = _object(
             "metadata.TensorProperties", (Global("torch", tensor.dtype), strided, False, contiguous, False)
         )
         fields = {"properties": properties, "size": _size(tensor.shape), "chunks": chunks}
         entries[key] = _object("metadata.TensorStorageMetadata", fields)
-    for key, item in contents.objects.items():
+    for key, item in metadata.objects.items():
         entries[key] = _object("metadata.BytesStorageMetadata")
-        place(key, None, item)
-    return pickler.dumps(_object("metadata.Metadata", {"state_dict_metadata": entries, "storage_data": places}))
+        record(key, None, item)
+    return pickler.dumps(_object("metadata.Metadata", {"state_dict_metadata": entries, "storage_data": storage_data}))
+
+
+def distcp_layout(zips: Sequence[FileLayout]) -> FileLayout:
+    """A `.distcp` file that holds `zips`."""
+    starts = [0, *accumulate(layout.size for layout in zips)]
+    placed = list(zip(starts, zips, strict=False))
+
+    def closing(crcs: Sequence[int]) -> list[Piece]:
+        remaining = iter(crcs)
+        return [
+            (start + offset, data)
+            for start, layout in placed
+            if layout.closing
+            for offset, data in layout.closing(list(islice(remaining, len(layout.placements))))
+        ]
+
+    pieces = [(start + offset, data) for start, layout in placed for offset, data in layout.pieces]
+    placements = [each._replace(offset=start + each.offset) for start, layout in placed for each in layout.placements]
+    return FileLayout(starts[-1], pieces, placements, closing)

@@ -4,6 +4,7 @@ from zero2hf.tensors.computed import ColumnNorms, Computed, Constant, RowWise
 from zero2hf.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT8, DType
 from zero2hf.tensors.join import join, stack
 from zero2hf.tensors.lazy import BLOCK_ELEMENTS, LazyTensor, Loader, Shape, cast
+from zero2hf.tensors.origin import origin_of
 from zero2hf.tensors.slicing import narrow, select, take
 from zero2hf.tensors.storage import Read, SourceFile, Storage
 from zero2hf.tensors.stored import Stored, Striped
@@ -32,6 +33,7 @@ __all__ = [
     "contiguous_strides",
     "join",
     "narrow",
+    "origin_of",
     "permute",
     "reshape",
     "select",

@@ -8,11 +8,9 @@ from functools import partial
 from pathlib import Path
 
 from zero2hf.containers import dcp
-from zero2hf.containers.dcp import Chunk, Contents, Item
-from zero2hf.containers.distcp_file import read_items
+from zero2hf.containers.dcp import Chunk, Item, Metadata, join_chunks, read_items
 from zero2hf.containers.pickles.cache import PickleCache
 from zero2hf.containers.pickles.records import as_list, as_mapping
-from zero2hf.containers.tiling import tiled
 from zero2hf.containers.torch_file import TorchFile, persistent_ids, read_torch_file
 from zero2hf.engine.pool import map_in_order
 from zero2hf.errors import CheckpointError
@@ -37,7 +35,7 @@ def _require_files(folder: Path, files: Iterable[str]) -> None:
         raise CheckpointError(f"{folder} lacks {some(missing, 6)}. If it is still being saved, try later. {RESTORE}")
 
 
-def read_table(folder: Path) -> tuple[TorchFile, Contents]:
+def read_table(folder: Path) -> tuple[TorchFile, Metadata]:
     """`.metadata`, once every file that it names has been found whole."""
     if not exists(folder / BACKENDS):
         raise CheckpointError(
@@ -47,7 +45,7 @@ def read_table(folder: Path) -> tuple[TorchFile, Contents]:
     if (backend := read_json(folder / BACKENDS).get("sharded_backend")) != "torch_dist":
         raise CheckpointError(f"{folder} is in the format '{backend!s:.50}'. Save it with --ckpt-format torch_dist.")
     _require_files(folder, [dcp.NAME])
-    file, contents = dcp.read_contents(folder / dcp.NAME)
+    file, contents = dcp.read_metadata(folder / dcp.NAME)
     ends: dict[str, int] = {}
     for _, item in contents.items:
         ends[item.file] = max(ends.get(item.file, 0), item.offset + item.nbytes)
@@ -101,7 +99,7 @@ def _with_halves_joined(tensors: dict[str, LazyTensor]) -> Iterator[tuple[str, L
             yield key[:-2], join([gate, up])
 
 
-def _read_extra_states(folder: Path, contents: Contents, multimodal: bool, threads: int) -> ExtraStates:
+def _read_extra_states(folder: Path, contents: Metadata, multimodal: bool, threads: int) -> ExtraStates:
     wanted = [(key, item) for key, item in contents.objects.items() if f"{names.EXTRA_STATE}/shard_" in key]
     items, found = open_items(folder, wanted, threads), {}
     for key, item in wanted:
@@ -116,7 +114,7 @@ def _read_extra_states(folder: Path, contents: Contents, multimodal: bool, threa
     return found
 
 
-def _read_common(folder: Path, contents: Contents) -> tuple[TorchFile, dict[str, object]]:
+def _read_common(folder: Path, contents: Metadata) -> tuple[TorchFile, dict[str, object]]:
     if item := contents.objects.get(_COMMON_ITEM):
         file = open_items(folder, [(_COMMON_ITEM, item)], 1)[item]
         with blaming(file.path):
@@ -160,7 +158,7 @@ def read_distributed(folder: Path, threads: int) -> State:
     items = open_items(folder, ((key, item) for key, item in contents.items if key in weights), threads)
     with blaming(table.path):
         whole = {
-            key: tiled(key, entry.shape, entry.chunks, partial(_chunk_tensor, key, entry.dtype, items))
+            key: join_chunks(key, entry.shape, entry.chunks, partial(_chunk_tensor, key, entry.dtype, items))
             for key, entry in sorted(weights.items())
         }
         for key, tensor in _with_halves_joined(whole):

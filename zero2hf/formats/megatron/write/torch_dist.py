@@ -5,8 +5,7 @@ from __future__ import annotations
 import json
 
 from zero2hf.containers import dcp
-from zero2hf.containers.dcp import Chunk, Chunked, Contents, Item
-from zero2hf.containers.distcp_file import end_to_end
+from zero2hf.containers.dcp import Chunk, Item, Metadata, TensorMetadata, distcp_layout
 from zero2hf.containers.layout import FileLayout
 from zero2hf.containers.pickles.records import as_mapping
 from zero2hf.errors import ModelError
@@ -77,11 +76,11 @@ def _dotted(numbers: Shape) -> str:
 
 
 def distributed_files(target: WriteSpec, most_bytes: int) -> dict[str, FileLayout]:
-    packer, contents, stack_sizes = _Packer(most_bytes), Contents({}, {}), _stack_sizes(target)
+    packer, contents, stack_sizes = _Packer(most_bytes), Metadata({}, {}), _stack_sizes(target)
     for name, tensor in target.tensors.items():
         key, index, stack = _place(target.stored_names[name], stack_sizes, target)
         sizes, whole = (*[1] * len(index), *tensor.shape), (*stack, *tensor.shape)
-        entry = contents.tensors.setdefault(key, Chunked(tensor.dtype.name, whole, []))
+        entry = contents.tensors.setdefault(key, TensorMetadata(tensor.dtype.name, whole, []))
         if entry.dtype != tensor.dtype.name:
             raise ModelError(f"{name} is {tensor.dtype}, but {entry.dtype} in other layers. Choose one with --dtype.")
         if entry.shape != whole:
@@ -96,8 +95,8 @@ def distributed_files(target: WriteSpec, most_bytes: int) -> dict[str, FileLayou
         contents.objects[f"{key}/shard_{_dotted(index or (0,))}_{_dotted(stack or (1,))}"] = item
     common = ZipBuilder()
     return {
-        **{name: end_to_end(items) for name, items in packer.files.items()},
+        **{name: distcp_layout(items) for name, items in packer.files.items()},
         COMMON: common.layout(common.carry("args", target.common) | {"content_metadata": _CONTENT}),
-        dcp.NAME: FileLayout.of_bytes(dcp.contents_to_bytes(contents)),
+        dcp.NAME: FileLayout.of_bytes(dcp.dump_metadata(contents)),
         BACKENDS: FileLayout.of_bytes(json.dumps(_BACKENDS).encode()),
     }
