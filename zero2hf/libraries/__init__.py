@@ -2,19 +2,90 @@
 
 from __future__ import annotations
 
+import importlib
+import os
+import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
-from zero2hf.options import ModelOptions
+from zero2hf.errors import ModelError
+from zero2hf.filesystems.files import read_json
+from zero2hf.tensors import FLOAT32
 
 if TYPE_CHECKING:
-    from zero2hf.libraries.transformers.skeleton import Skeleton
+    from zero2hf.core.model import Document, Model
+    from zero2hf.libraries.skeleton import Classes
+    from zero2hf.notes import Notes
+    from zero2hf.options import ModelOptions
+
+# Each has a module `library` with a `LIBRARY`. The first to claim a config has it.
+_PACKAGES = ("transformers",)
+_DEFAULT = "transformers"
 
 
-def skeleton_of(config: Path | None, options: ModelOptions) -> Skeleton | None:
-    """The model that a saved folder's config declares, if a library knows it."""
-    if config is None or options.no_model_check:
+class Library(Protocol):
+    """Only `classes` may import the library itself, which costs seconds and may not be installed."""
+
+    def claims(self, config: Path) -> bool:
+        """Whether this file is the config of one of its models."""
+
+    def classes(
+        self, config: Path, folders: Sequence[Path], options: ModelOptions, adapter_config: Document
+    ) -> Classes | None:
+        """`None` if it does not know the model. `folders` may hold the model's own code."""
+
+    def package(self, model: Model, folders: Sequence[Path], options: ModelOptions, notes: Notes) -> Model:
+        """Complete `model` with what its loader expects: side files from `folders`, file names, forms of adapters.
+
+        A model with weights comes with its config.json; one that is only adapters comes with no files.
+        """
+
+
+def _library(package: str) -> Library:
+    library: Library = importlib.import_module(f"{__name__}.{package}.library").LIBRARY
+    return library
+
+
+def find_library(config: Path) -> Library | None:
+    """`None` for a file that is no model's config."""
+    return next((library for library in map(_library, _PACKAGES) if library.claims(config)), None)
+
+
+def library_of(config: Path | None) -> Library:
+    """transformers, unless another library claims `config`."""
+    return (config and find_library(config)) or _library(_DEFAULT)
+
+
+def import_modules(names: Sequence[str]) -> None:
+    """Import the user's own model classes. Like `python -m`, this looks in the working folder too."""
+    for name in names:
+        folder, module = os.path.split(os.path.abspath(name[:-3])) if name.endswith(".py") else (os.getcwd(), name)
+        sys.path.insert(0, folder)
+        try:
+            importlib.invalidate_caches()
+            importlib.import_module(module)
+        except Exception as error:
+            raise ModelError(f"--import {name} failed: {error!r}. Check the name and PYTHONPATH.") from error
+        finally:
+            sys.path.remove(folder)
+
+
+def classes_of(
+    config: Path, options: ModelOptions, folders: Sequence[Path] = (), adapter_config: Document | None = None
+) -> Classes | None:
+    """The classes that `config` can stand for. `None` if no library knows the model, or none is to be asked."""
+    if options.no_model_check:
         return None
-    from zero2hf.libraries.transformers.classes import declared_skeleton
+    import_modules(options.imports)
+    return library_of(config).classes(config, [config.parent, *folders], options, adapter_config or {})
 
-    return declared_skeleton(config, options)
+
+def skeleton_of(config: Path | None, options: ModelOptions) -> Any:
+    """The model that a saved folder's config declares, if a library knows it."""
+    if config is None or not (classes := classes_of(config, options)) or not classes.declared:
+        return None
+    document = read_json(config)
+    return (
+        None if document.get("quantization_config") else classes.skeleton(classes.declared, document, FLOAT32, config)
+    )

@@ -5,16 +5,18 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from zero2hf.core.checkpoint import Checkpoint, Role, Weights
 from zero2hf.core.location import Location
 from zero2hf.core.model import Adapter, Model, Tensors, json_bytes
 from zero2hf.errors import ModelError
 from zero2hf.filesystems.files import read_json
-from zero2hf.libraries.side_files import collect_code, collect_side_files, count_tokens, has_tokenizer
+from zero2hf.libraries import classes_of, library_of
+from zero2hf.libraries.side_files import count_tokens
 from zero2hf.libraries.transformers import config as config_edits
 from zero2hf.models import raw
+from zero2hf.models.composite import build_parts
 from zero2hf.models.hints import Hints
 from zero2hf.models.matching.completion import Completed, complete_checked, complete_unchecked, is_named
 from zero2hf.models.matching.prefix import guess_prefix
@@ -29,30 +31,23 @@ from zero2hf.tensors import BFLOAT16, DType, Shape
 from zero2hf.text import some
 
 if TYPE_CHECKING:
-    from zero2hf.libraries.transformers.classes import Classes
     from zero2hf.models.matching.match import Fit
 
 
 class ModelBuilder:
-    """transformers is imported only once a model is really needed: it costs seconds."""
+    """A library is imported only once a model is really needed: it costs seconds."""
 
     def __init__(self, location: Location, hints: Hints, options: ModelOptions, notes: Notes) -> None:
         self._location, self.hints, self._options, self._notes = location, hints, options, notes
 
-    def _sources(self, adapter_config: dict[str, str]) -> ModelFolders:
-        named = adapter_config.get("base_model_name_or_path") or self.hints.base
-        return ModelFolders(self._location, self._options, named, adapter_config.get("revision"), self._notes)
-
     @cached_property
     def _declared_shapes(self) -> dict[str, Shape]:
-        sources = self._sources({})
+        sources = ModelFolders(self._location, self._options, self.hints.base, None, self._notes)
         origin = sources.find_config()
-        classes = _classes(origin, sources, self._options, {}) if origin else None
+        classes = classes_of(origin, self._options, sources.folders) if origin else None
         if not origin or not classes or not classes.declared:
             return {}
-        from zero2hf.libraries.transformers.skeleton import Skeleton
-
-        return Skeleton(classes.declared, classes.config_class, read_json(origin), BFLOAT16, origin).shapes
+        return dict(classes.skeleton(classes.declared, read_json(origin), BFLOAT16, origin).shapes)
 
     def shape_of(self, name: str) -> Shape | None:
         """The model's shape for a training name under any wrappers."""
@@ -62,29 +57,23 @@ class ModelBuilder:
 
     def build(self, checkpoint: Checkpoint) -> Model:
         options, notes = self._options, self._notes
-        forced = options.dtype or self._location.trainer.dtype
         if options.raw and not options.base:
+            forced = options.dtype or self._location.trainer.dtype
             return raw.state_dict(checkpoint, checkpoint.weights, forced, options, notes)
+        return build_parts(checkpoint, self.hints, options, notes, self._build_one)
 
-        adapter_set = AdapterSet(self._location, self.hints, options, notes)
+    def _build_one(self, checkpoint: Checkpoint, hints: Hints, options: ModelOptions) -> Model:
+        """The model of one config. The arguments are narrowed to it, and so stand in for the builder's own."""
+        location, notes = checkpoint.location, self._notes
+        adapter_set = AdapterSet(location, hints, options, notes)
         names = TrainingNames(clean_names(checkpoint.weights), adapter_set.method_prefixes())
         if not names.parsed:
             adapter_set.require_none_expected(names)
         adapter_config = adapter_set.main_config if names.parsed else {}
-        job = _Job(checkpoint, names, adapter_set, self._sources(adapter_config), forced, options, notes)
+        named = adapter_config.get("base_model_name_or_path") or hints.base
+        sources = ModelFolders(location, options, named, adapter_config.get("revision"), notes)
+        job = _Job(checkpoint, names, adapter_set, sources, options.dtype or location.trainer.dtype, options, notes)
         return job.run(options.needs_model or options.merge_lora or (bool(options.base) and not options.adapter_only))
-
-
-def _classes(
-    origin: Path, sources: ModelFolders, options: ModelOptions, adapter_config: dict[str, Any]
-) -> Classes | None:
-    if options.no_model_check:
-        return None
-    from zero2hf.libraries.transformers.classes import find_classes, import_modules
-
-    import_modules(options.imports)
-    code = [origin.parent, *sources.folders] if options.trust_remote_code else []
-    return find_classes(read_json(origin), code, bool(options.imports), adapter_config)
 
 
 class _Job:
@@ -116,7 +105,7 @@ class _Job:
             trained = self._trained_beside_adapters()
             if self.adapters and (self.options.adapter_only or (self.incomplete and not trained)):
                 self._check()
-                return self._adapters_alone(trained)
+                return self._adapters_alone(trained, origin)
             if self.adapters and self.incomplete and not self.sources.named:
                 raise ModelError(
                     f"Besides its adapter, the run trained {some(trained)}, and the rest of the base is not in the "
@@ -136,7 +125,7 @@ class _Job:
     def _sort(self, origin: Path | None) -> None:
         names, prefix = self.names, self.options.prefix
         adapter_config = self.adapter_set.main_config if names.parsed else {}
-        if origin and (classes := _classes(origin, self.sources, self.options, adapter_config)):
+        if origin and (classes := classes_of(origin, self.options, self.sources.folders, adapter_config)):
             from zero2hf.models.matching.model_class import Chooser
 
             self.fit = Chooser(self.checkpoint, names, prefix, self.notes).choose(
@@ -177,7 +166,7 @@ class _Job:
             self.notes.warn(f"The export has no place for {some(unnamed)}. They are kept in a file beside it.")
         return extras
 
-    def _adapters_alone(self, trained: list[str]) -> Model:
+    def _adapters_alone(self, trained: list[str], origin: Path | None) -> Model:
         parts, notes = self.parts, self.notes
         for adapter in self.adapters:
             require_repeatable(adapter.config)
@@ -189,19 +178,17 @@ class _Job:
             why = "is quantised in" if parts.packed else "is frozen and not in"
             notes.remark(f"The base model {why} the checkpoint, so the adapter is exported alone.")
         beside = {parts.prefix + parts.wrapped[name]: w for name, w in self._trained().items() if not w.tied_to}
-        files = collect_side_files(self.sources.folders)
-        files.pop("generation_config.json", None)
-        has_rows = any(
-            tensor.shape[:1] >= (count_tokens(files),) for each in self.adapters for tensor in each.whole(parts)
-        )
+        adapters = [self.adapter_set.export(each, parts.tensors, self.fit, self.dtype) for each in self.adapters]
+        extras = self._extras(beside | parts.distinct_outside())
+        model = self._packaged(Model(self.dtype, adapters=adapters, extras=extras, config_path=origin))
+        tokens = count_tokens(model.files)
+        has_rows = any(tensor.shape[:1] >= (tokens,) for each in self.adapters for tensor in each.whole(parts))
         if not has_rows and (added := self.sources.added_beyond_vocabulary(self.sources.named_on_this_machine())):
             notes.warn(f"{added} The adapter lacks the new rows, so resize the base as training did before loading it.")
-        return Model(
-            self.dtype,
-            adapters=[self.adapter_set.export(each, parts.tensors, self.fit, self.dtype) for each in self.adapters],
-            extras=self._extras(beside | parts.distinct_outside()),
-            files=files,
-        )
+        return model
+
+    def _packaged(self, model: Model) -> Model:
+        return library_of(model.config_path).package(model, self.sources.folders, self.options, self.notes)
 
     def _with_model(self, origin: Path) -> Model:
         merged = self.adapters[0] if self.options.merge_lora else None
@@ -214,16 +201,18 @@ class _Job:
         if self.options.raw:
             weights = raw.with_filled(self.checkpoint.weights, self.parts, done.by_training_name)
             return raw.state_dict(self.checkpoint, weights, self.forced, self.options, self.notes)
-        return Model(
+        document = done.skeleton.document if done.skeleton else read_json(origin)
+        model = Model(
             self.dtype,
             done.tensors,
             done.skeleton,
             [] if merged else [self._adapter_on_model(adapter, done, origin) for adapter in self.adapters],
             self._extras(done.leftovers),
-            self._model_files(done, origin),
+            {"config.json": json_bytes(config_edits.untied(document) if done.untied else document)},
             recipe=json_bytes(merged.config.document) if merged else b"",
             config_path=origin,
         )
+        return self._packaged(model)
 
     def _adapter_on_model(self, adapter: AdapterParts, done: Completed, origin: Path) -> Adapter:
         result = self.adapter_set.export(adapter, done.by_training_name, self.fit, self.dtype)
@@ -232,26 +221,3 @@ class _Job:
         resized = (self.fit and self.fit.resized) or self.sources.named_differs(read_json(origin))
         changed = self._trained_beside_adapters() or self._statistics() or resized
         return replace(result, needs_exported_base=bool(changed) or not result.config.get("base_model_name_or_path"))
-
-    def _model_files(self, done: Completed, origin: Path) -> dict[str, bytes]:
-        files = collect_side_files(self.sources.folders)
-        if not has_tokenizer(files):
-            self.notes.remark("There is no tokenizer to carry over. --config takes one from a folder or the Hub.")
-        if done.skeleton:
-            document = done.skeleton.document
-            if "generation_config.json" not in files and (derived := done.skeleton.generation_config()):
-                files["generation_config.json"] = derived
-        else:
-            document = config_edits.with_dtype(read_json(origin), self.dtype)
-            document = config_edits.untied(document) if done.untied else document
-            why = f"transformers does not know the model type '{document.get('model_type')}'"
-            remote = "--trust-remote-code checks them, and copies the code that loading needs"
-            remedy = remote if document.get("auto_map") else "--import MODULE brings in your own class"
-            self.notes.warn(
-                "The tensors keep their training names and were not checked against a model"
-                + ("." if self.options.no_model_check else f", since {why}. {remedy}.")
-            )
-        files["config.json"] = json_bytes(document)
-        if self.options.trust_remote_code:
-            files |= collect_code(files, [origin.parent, *self.sources.folders])
-        return files

@@ -11,6 +11,7 @@ from zero2hf.core.location import Location
 from zero2hf.core.model import Document
 from zero2hf.errors import ModelError
 from zero2hf.filesystems.files import exists, is_file, read_json, real_path
+from zero2hf.libraries import find_library
 from zero2hf.libraries.side_files import HUB_PATTERNS, collect_side_files, count_tokens
 from zero2hf.models import hub
 from zero2hf.notes import Notes
@@ -52,7 +53,7 @@ class ModelFolders:
             return path
         for folder in (*self._near, *filter(None, [self._base])):
             # A run folder may hold the config of something else, DeepSpeed's own for one.
-            if exists(folder / "config.json") and "model_type" in read_json(folder / "config.json"):
+            if exists(folder / "config.json") and find_library(folder / "config.json"):
                 return folder / "config.json"
         return None
 

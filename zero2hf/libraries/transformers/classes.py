@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import importlib
-import os
-import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import transformers
 
+from zero2hf.core.model import Document
 from zero2hf.errors import ModelError
-from zero2hf.filesystems.files import exists, read_json
+from zero2hf.filesystems.files import exists
+from zero2hf.libraries.skeleton import Classes, subclasses
 from zero2hf.libraries.transformers import internals
 from zero2hf.libraries.transformers.skeleton import Skeleton
-from zero2hf.options import ModelOptions
-from zero2hf.tensors import FLOAT32
+from zero2hf.tensors import DType
 
 _TASKS = {
     "CAUSAL_LM": "CAUSAL_LM",
@@ -28,42 +25,24 @@ _TASKS = {
 }
 
 
-@dataclass(frozen=True)
-class Classes:
-    config_class: Any
-    declared: Any | None  # what the config, or an adapter's task, names
-    others: Sequence[str]  # the rest of the model type, by name: importing one is not free
+def _classes(config_class: Any, declared: Any | None, others: Sequence[str] = ()) -> Classes:
+    """`others` are the rest of the model type, by name."""
 
-    def alternatives(self) -> Iterator[Any]:
-        for name in self.others:
-            if (found := getattr(transformers, name, None)) and found is not self.declared:
+    def skeleton(model_class: Any, document: Document, dtype: DType, origin: Path) -> Skeleton:
+        return Skeleton(model_class, config_class, document, dtype, origin)
+
+    def alternatives() -> Iterator[Any]:
+        for name in others:
+            if (found := getattr(transformers, name, None)) and found is not declared:
                 yield found
 
-
-def import_modules(names: Sequence[str]) -> None:
-    """Like `python -m`, this looks in the working folder too."""
-    for name in names:
-        folder, module = os.path.split(os.path.abspath(name[:-3])) if name.endswith(".py") else (os.getcwd(), name)
-        sys.path.insert(0, folder)
-        try:
-            importlib.invalidate_caches()
-            importlib.import_module(module)
-        except Exception as error:
-            raise ModelError(f"--import {name} failed: {error!r}. Check the name and PYTHONPATH.") from error
-        finally:
-            sys.path.remove(folder)
-
-
-def _subclasses(parent: Any) -> Iterator[Any]:
-    for child in parent.__subclasses__():
-        yield child
-        yield from _subclasses(child)
+    return Classes(skeleton, declared, alternatives)
 
 
 def _imported(name: str | None, model_type: str) -> Any | None:
     found = [
         cls
-        for cls in _subclasses(transformers.PreTrainedModel)
+        for cls in subclasses(transformers.PreTrainedModel)
         if cls.__name__ == name
         and not cls.__module__.startswith(("transformers.", "transformers_modules."))
         and getattr(cls.config_class, "model_type", None) == model_type
@@ -93,7 +72,7 @@ def _remote(auto_map: dict[str, str], name: str | None, folders: Sequence[Path])
         return None
     model_class = load(named.pop())
     config_class = load(auto_map["AutoConfig"]) if "AutoConfig" in auto_map else model_class.config_class
-    return Classes(config_class, model_class, ())
+    return _classes(config_class, model_class)
 
 
 def find_classes(
@@ -105,7 +84,7 @@ def find_classes(
     if code_folders and (remote := _remote(document.get("auto_map") or {}, name, code_folders)):
         return remote
     if imported and (custom := _imported(name, model_type)):
-        return Classes(custom.config_class, custom, ())
+        return _classes(custom.config_class, custom)
     if model_type not in transformers.CONFIG_MAPPING:
         return None
     by_task = internals.class_names(model_type)
@@ -122,14 +101,4 @@ def find_classes(
     others = list(dict.fromkeys(other for names in by_task.values() for other in names))
     if not isinstance(declared, type) or not issubclass(declared, transformers.PreTrainedModel):
         declared = None
-    return Classes(transformers.CONFIG_MAPPING[model_type], declared, others) if declared or others else None
-
-
-def declared_skeleton(config: Path, options: ModelOptions) -> Skeleton | None:
-
-    import_modules(options.imports)
-    document = read_json(config)
-    classes = find_classes(document, [config.parent] if options.trust_remote_code else [], bool(options.imports), {})
-    if not classes or not classes.declared or document.get("quantization_config"):
-        return None
-    return Skeleton(classes.declared, classes.config_class, document, FLOAT32, config)
+    return _classes(transformers.CONFIG_MAPPING[model_type], declared, others) if declared or others else None

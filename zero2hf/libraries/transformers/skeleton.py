@@ -15,11 +15,11 @@ import transformers
 
 from zero2hf.core.model import Document, Tensors
 from zero2hf.errors import Error, ModelError
+from zero2hf.libraries import skeleton
 from zero2hf.libraries.transformers import config as config_edits
 from zero2hf.libraries.transformers import internals
 from zero2hf.libraries.transformers.tracing import Trace
-from zero2hf.tensors import FLOAT32, DType, LazyTensor, Shape
-from zero2hf.tensors.origin import origin_of
+from zero2hf.tensors import FLOAT32, DType, LazyTensor, origin_of
 
 
 @contextmanager
@@ -35,30 +35,23 @@ def quietly() -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
-class Skeleton:
+class Skeleton(skeleton.Skeleton):
+    loads_ties_apart = internals.CONVERTS_ON_LOAD
+
     def __init__(self, model_class: Any, config_class: Any, document: Document, dtype: DType, origin: Path) -> None:
-        self.model_class, self._config_class = model_class, config_class
-        self.dtype, self.origin = dtype, origin
-        self.name: str = model_class.__name__
+        self._config_class, self.name, self.origin = config_class, model_class.__name__, origin
         with self._asking_transformers("build"):
-            self.document = config_edits.with_dtype(document, dtype) | {"architectures": [self.name]}
+            document = config_edits.with_dtype(document, dtype) | {"architectures": [self.name]}
             if not internals.CONVERTS_ON_LOAD:
-                self.document = config_edits.with_legacy_rope(self.document)
-            self.model = self.build()
+                document = config_edits.with_legacy_rope(document)
+            super().__init__(model_class, document, dtype, origin)
             self.conversions = internals.conversions(self.model)
-        # Tens of thousands of experts are asked about and traced several times, at seconds each time.
-        self.target = cache(self.conversions.target)
-        self._last_load: tuple[dict[str, LazyTensor], dict[str, LazyTensor]] | None = None
-        self._meta = self.model.state_dict(keep_vars=True)
-        self.shapes: dict[str, Shape] = {name: tuple(tensor.shape) for name, tensor in self._meta.items()}
-        self.buffers = {name for name, _ in self.model.named_buffers(remove_duplicate=False)}
-        self.modules = {name for name, _ in self.model.named_modules(remove_duplicate=False)}
+        self.backbone_prefix = f"{self.model.base_model_prefix}."
         never_saved = internals.never_saved(self.model)
         self.required = [name for name in self.shapes if name not in never_saved]
-        by_identity: dict[int, list[str]] = {}
-        for name, tensor in self._meta.items():
-            by_identity.setdefault(id(tensor), []).append(name)
-        self.ties = [names for names in by_identity.values() if len(names) > 1]
+        # Tens of thousands of experts are asked about and traced several times, at seconds each time.
+        self._target = cache(self.conversions.target)
+        self._last_load: tuple[dict[str, LazyTensor], dict[str, LazyTensor]] | None = None
 
     @contextmanager
     def _asking_transformers(self, to: str) -> Iterator[None]:
@@ -93,6 +86,10 @@ class Skeleton:
         return size
 
     @property
+    def labels(self) -> int | None:
+        return int(self.model.config.num_labels) if "Classification" in self.name else None
+
+    @property
     def is_from_newer_release(self) -> bool:
         return not internals.CONVERTS_ON_LOAD and str(self.document.get("transformers_version")).startswith("5.")
 
@@ -101,8 +98,13 @@ class Skeleton:
         """T5 and its kin scale their output by whether the config says tied."""
         return "tie_word_embeddings" in inspect.getsource(self.model_class.forward)
 
+    def renamed(self, name: str) -> str:
+        return self.conversions.renamed(name)
+
+    def target(self, name: str) -> str | None:
+        return self._target(name)
+
     def load(self, saved: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
-        """What `from_pretrained` would make of tensors under saved names. Those without a place are left out."""
         if self._last_load is None or self._last_load[0] != saved:
             trace = Trace()
             stand_ins = {name: trace.stand_in(tensor, self.dtype.as_torch) for name, tensor in saved.items()}
@@ -110,18 +112,6 @@ class Skeleton:
                 loaded = self.conversions.load(stand_ins)
             self._last_load = dict(saved), {name: trace.lazy(meta) for name, meta in loaded.items()}
         return dict(self._last_load[1])
-
-    def with_ties(self, loaded: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
-        """Add the tied names that a saved model leaves out."""
-        for tie in self.ties:
-            if present := next(filter(loaded.__contains__, tie), None):
-                loaded = dict.fromkeys(tie, loaded[present]) | loaded
-        return loaded
-
-    def as_loaded(self, saved: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
-        """What the model holds after loading `saved`, ties included, and then what it has no place for."""
-        loaded = self.with_ties(self.load(saved))
-        return loaded | {name: tensor for name, tensor in saved.items() if self.target(name) is None}
 
     def _without_tied_copies(self, tensors: Mapping[str, LazyTensor]) -> list[str]:
         """The config alone proves no tie: a name goes only if the checkpoint shares it too."""
@@ -134,7 +124,6 @@ class Skeleton:
         return [name for name in self.required if name not in dropped]
 
     def save(self, tensors: Mapping[str, LazyTensor], like: Collection[str], only: bool) -> Tensors:
-        """What `save_pretrained` would write. `like` and `only` are as for `Renamer.save`."""
         trace, in_fp32 = Trace(), internals.kept_in_fp32(self.model, self.dtype.as_torch)
         stand_ins = {}
         for name in self._without_tied_copies(tensors):
@@ -152,12 +141,7 @@ class Skeleton:
         )
 
     def ignores(self, name: str) -> bool:
-        """Whether the class expects saved models to hold this tensor, and has no use for it."""
         return internals.ignored_on_load(self.model, name)
-
-    def holds_floats(self, name: str) -> bool:
-        floating: bool = self._meta[name].is_floating_point()
-        return floating
 
     def generation_config(self) -> bytes | None:
         if not self.model.can_generate() or self.model.generation_config is None:

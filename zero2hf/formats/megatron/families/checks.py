@@ -11,6 +11,7 @@ from zero2hf.engine.compare import same_values
 from zero2hf.errors import ModelError
 from zero2hf.formats.megatron import names
 from zero2hf.formats.megatron.families.family import Family
+from zero2hf.libraries import import_modules
 from zero2hf.options import Options
 from zero2hf.tensors import DType, LazyTensor
 from zero2hf.text import some
@@ -22,8 +23,7 @@ _ADVICE = "Pass the --config of the model that was trained."
 
 
 def skeleton_for(document: Document, family: Family, dtype: DType, origin: Path, options: Options) -> Skeleton:
-    from zero2hf.libraries.transformers.classes import find_classes, import_modules
-    from zero2hf.libraries.transformers.skeleton import Skeleton
+    from zero2hf.libraries.transformers.classes import find_classes
 
     import_modules(options.imports)
     document = document | {"architectures": [family.architecture]}
@@ -33,7 +33,8 @@ def skeleton_for(document: Document, family: Family, dtype: DType, origin: Path,
             f"transformers has no {family.architecture} for the type '{family.model_type}'. "
             "Check the family, upgrade transformers, or pass --import."
         )
-    return Skeleton(classes.declared, classes.config_class, document, dtype, origin)
+    skeleton: Skeleton = classes.skeleton(classes.declared, document, dtype, origin)
+    return skeleton
 
 
 def is_derived(name: str) -> bool:
