@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from zero2hf.api.inspect_megatron import with_megatron
 from zero2hf.containers import hf_weights
+from zero2hf.containers.hf_weights import is_hollow
 from zero2hf.core.checkpoint import Role
 from zero2hf.core.location import Location
 from zero2hf.core.manifest import Manifest
@@ -31,7 +32,6 @@ from zero2hf.models.training_names import TrainingNames, clean_names
 from zero2hf.notes import Notes
 from zero2hf.options import Options
 from zero2hf.pipeline.load import find
-from zero2hf.pipeline.replacing import is_hollow
 from zero2hf.runs.locate import is_finished, is_run, locate_also, steps_of_run, tags_in
 from zero2hf.tensors import FLOAT32
 

@@ -9,7 +9,8 @@ from zero2hf.containers.pickles.records import as_named
 from zero2hf.containers.safetensors_file import read_safetensors
 from zero2hf.containers.torch_file import read_torch_file
 from zero2hf.containers.torch_records import TensorRecord, as_tensor, is_tensor
-from zero2hf.filesystems.files import blaming, damaged, exists, is_plain_name, read_json
+from zero2hf.errors import CheckpointError
+from zero2hf.filesystems.files import blaming, damaged, exists, is_plain_name, read_json, source_file
 from zero2hf.tensors import LazyTensor
 
 # What loaders look for, in their order. Whoever finds one takes the folder to be complete.
@@ -18,10 +19,16 @@ MODEL_ENTRIES = (
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.bin",
+    "diffusion_pytorch_model.bin.index.json",
 )
 ADAPTER_ENTRIES = ("adapter_model.safetensors", "adapter_model.bin")
 EXTRA_FILE = "extra_tensors.safetensors"
-MODEL_FILES = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
+LORA_FILE = "pytorch_lora_weights.safetensors"  # diffusers'
+_COUNTERS = ("position_ids", "num_batches_tracked")  # buffers, which stage 3 does not partition
+MODEL_FILES = re.compile(r"((diffusion_)?pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 
 
 def find_entry(folder: Path, names: tuple[str, ...]) -> Path | None:
@@ -62,3 +69,31 @@ def shards_of(entry: Path) -> dict[Path, list[str]]:
 
 def read_weights(entry: Path) -> dict[str, LazyTensor]:
     return {name: tensor for item in shards_of(entry).items() for name, tensor in read_shard(*item).items()}
+
+
+def is_weights_name(name: str) -> bool:
+    return bool(MODEL_FILES.fullmatch(name)) or name in (*ADAPTER_ENTRIES, EXTRA_FILE, LORA_FILE)
+
+
+def _readable_tensors(path: Path) -> dict[str, LazyTensor] | None:
+    try:
+        return read_weights(path) if source_file(path).size else {}
+    except CheckpointError:
+        return None
+
+
+def has_placeholders(path: Path) -> bool:
+    """Whether a weights file or index lacks values, as when a trainer saves at stage 3 without gathering."""
+    tensors = _readable_tensors(path)
+    if not tensors:
+        return tensors is not None
+    return any(tensor.shape == (0,) and not name.endswith("_extra_state") for name, tensor in tensors.items())
+
+
+def is_hollow(path: Path) -> bool:
+    """Whether a weights file or index holds no weight at all, so that nothing is lost with it."""
+    tensors = _readable_tensors(path)
+    if tensors is None:
+        return False
+    is_counter = {name: not tensor.dtype.castable and name.endswith(_COUNTERS) for name, tensor in tensors.items()}
+    return not any(tensor.numel and not is_counter[name] for name, tensor in tensors.items())

@@ -44,10 +44,10 @@ def read_safetensors(path: Path) -> dict[str, Stored]:
         return tensors
 
 
-def safetensors_layout(tensors: Mapping[str, LazyTensor]) -> FileLayout:
+def safetensors_layout(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str] | None = None) -> FileLayout:
     """Byte for byte what `safetensors.torch.save_file` writes for transformers."""
     rank = {dtype: index for index, dtype in enumerate(dtypes.ALL)}
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     starts, end = {}, 0
     for name in sorted(tensors, key=lambda name: (rank[tensors[name].dtype], name)):
         if name == "__metadata__" or _SURROGATE.search(name):

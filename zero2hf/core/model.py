@@ -11,10 +11,18 @@ from typing import Any, Protocol
 from zero2hf.tensors import DType, LazyTensor
 
 Document = dict[str, Any]  # the content of a JSON file
+ORDERED_KEYS = ("alpha_pattern", "rank_pattern")  # of these mappings, PEFT takes the first key that matches
+
+
+def _in_key_order(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: value[key] if key in ORDERED_KEYS else _in_key_order(value[key]) for key in sorted(value)}
+    return [_in_key_order(item) for item in value] if isinstance(value, (list, tuple)) else value
 
 
 def json_bytes(document: Document) -> bytes:
-    return (json.dumps(document, indent=2, sort_keys=True) + "\n").encode()
+    """A config file as transformers and PEFT write one: with sorted keys, except where their order matters."""
+    return (json.dumps(_in_key_order(document), indent=2) + "\n").encode()
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,7 @@ class Tensors:
     buffers: Collection[str] = ()  # exempt from the check for NaN and infinity
     bundles: Mapping[str, Hashable] = field(default_factory=dict)  # names with equal values share a shard
     dtypes: Mapping[str, DType] = field(default_factory=dict)  # what each is to become; others stay as they are
+    metadata: Mapping[str, str] = field(default_factory=dict)  # for the header of a safetensors file
 
 
 @dataclass(frozen=True)
@@ -62,6 +71,12 @@ class Model:
     recipe: bytes = b""  # what decides the values besides the source tensors: a merged adapter's config
     origins: Mapping[str, str] = field(default_factory=dict)  # each tensor's source, where a table gave it
     config_path: Path | None = None  # where config.json came from
+
+    @property
+    def config(self) -> Document:
+        """The content of config.json, which is empty for a bare state dict or an adapter alone."""
+        document: Document = json.loads(self.files.get("config.json", "{}"))
+        return document
 
     @property
     def parts(self) -> list[Tensors]:

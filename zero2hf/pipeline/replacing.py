@@ -14,6 +14,7 @@ from pathlib import Path
 from zlib_ng import zlib_ng
 
 from zero2hf.containers import hf_weights
+from zero2hf.containers.hf_weights import is_hollow
 from zero2hf.core import manifest
 from zero2hf.core.manifest import Manifest
 from zero2hf.errors import CheckpointError, OutputError
@@ -34,17 +35,6 @@ def _is_weights(name: str) -> bool:
         *hf_weights.ADAPTER_ENTRIES,
         hf_weights.EXTRA_FILE,
     )
-
-
-def is_hollow(path: Path) -> bool:
-    """Whether a weights file is what a trainer saves at stage 3 without gathering: mostly placeholders."""
-    try:
-        if not os.path.getsize(path):
-            return True
-        tensors = hf_weights.read_weights(path).values()
-    except (CheckpointError, OSError):
-        return False
-    return not tensors or any(tensor.shape == (0,) for tensor in tensors)
 
 
 def _says_the_same(path: Path, content: bytes) -> bool:
