@@ -10,7 +10,7 @@ from functools import cached_property
 from zero2hf.core.checkpoint import Role, Weight, Weights, without_wrappers
 from zero2hf.errors import CheckpointError
 from zero2hf.models.peft import names as peft_names
-from zero2hf.models.peft.names import AdapterName
+from zero2hf.models.peft.names import MODULES_TO_SAVE, PROMPT_ENCODER, AdapterName
 from zero2hf.tensors import LazyTensor
 
 # What bitsandbytes, GPTQ and AWQ keep beside, or in place of, a packed weight.
@@ -18,7 +18,6 @@ _QUANTISATION_STATE = re.compile(
     r"(.*)\.(?:weight\.(?:\w*absmax|\w*quant_map|quant_state\..*)|SCB|weight_format|qweight)"
 )
 _QUANTISATION_COMPANIONS = ("qzeros", "scales", "g_idx")
-_PROMPT_ENCODER = "prompt_encoder"
 
 
 def packed_names(names: Collection[str]) -> set[str]:
@@ -68,15 +67,16 @@ class SplitWeights:
         if frozen_excluded or self.packed or len(self.tensors) < len(self.base):
             return True
         owners = {name.rpartition(".")[0] for name in self.base if not name.endswith(".bias")}
-        targets = {name.module for name in self.adapter_names if name.owner and name.attribute != "modules_to_save"}
+        containers = {owner[: dot.start()] for owner in owners for dot in re.finditer(r"\.", owner)}
+        targets = {name.module for name in self.adapter_names if name.owner and name.attribute != MODULES_TO_SAVE}
         # Prompt learning has no targets; without its base, at most a tied embedding and head are left.
-        return bool(self.adapters) and (not targets <= owners or (not targets and len(owners) <= 2))
+        return bool(self.adapters) and (not targets <= owners | containers or (not targets and len(owners) <= 2))
 
     @cached_property
     def _wrappers(self) -> dict[str, str]:
         """Where PEFT moved each module that it wrapped."""
         by_depth = sorted(self.adapter_names, key=lambda name: len(name.owner))
-        inner = {"modules_to_save": "original_module."}
+        inner = {MODULES_TO_SAVE: "original_module."}
         return {name.module: name.owner + inner.get(name.attribute, "base_layer.") for name in by_depth if name.owner}
 
     def training_name(self, name: str) -> str:
@@ -87,25 +87,35 @@ class SplitWeights:
         return name
 
 
+def _with_usual_wrappers(weights: Weights) -> Weights:
+    names = peft_names.usual_wrappers(weights)
+    if all(old == new for old, new in names.items()):
+        return weights
+    return {
+        names[name]: replace(w, tied_to=w.tied_to and names.get(w.tied_to, w.tied_to)) for name, w in weights.items()
+    }
+
+
 class TrainingNames:
+    """A checkpoint's names, and which of them are an adapter's."""
+
     def __init__(self, weights: Weights, method_prefixes: Collection[str] = ()) -> None:
-        self.weights = weights
-        self._pattern = peft_names.adapter_pattern(method_prefixes)
-        self._packed = packed_names(weights)
-        self.parsed = {name: parsed for name in weights if (parsed := peft_names.parse(name, self._pattern))}
+        self.weights = _with_usual_wrappers(weights)
+        self._packed = packed_names(self.weights)
+        self.parsed = peft_names.parse_names(self.weights, method_prefixes)
 
     def evidence(self) -> Weights:
         """The base model's names that the checkpoint vouches for, with those that an adapter implies."""
         names = {peft_names.unwrapped(name): weight for name, weight in self.weights.items() if name not in self.parsed}
         for name, parsed in self.parsed.items():
-            leaf = parsed.rest if parsed.attribute == "modules_to_save" else ".weight"
-            if parsed.attribute != _PROMPT_ENCODER and (self.weights[name].role is Role.TRAINED):
+            leaf = parsed.rest if parsed.attribute == MODULES_TO_SAVE else ".weight"
+            if parsed.attribute != PROMPT_ENCODER and (self.weights[name].role is Role.TRAINED):
                 names[parsed.module + leaf] = self.weights[name]
         return names
 
     def peft_root(self) -> str | None:
         """Where prompt learning wrapped the model, which it does without the `model.` of other methods."""
-        owners = {parsed.owner for parsed in self.parsed.values() if parsed.attribute == _PROMPT_ENCODER}
+        owners = {parsed.owner for parsed in self.parsed.values() if parsed.attribute == PROMPT_ENCODER}
         return owners.pop() + "base_model." if len(owners) == 1 else None
 
     def sort(self, prefix: str, in_model: Callable[[str], bool]) -> SplitWeights:

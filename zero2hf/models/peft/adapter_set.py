@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from zero2hf.core.location import Location
-from zero2hf.core.model import Adapter
+from zero2hf.core.model import Adapter, Document
 from zero2hf.errors import ModelError
+from zero2hf.filesystems.files import exists, is_plain_name
 from zero2hf.models.hints import Hints
-from zero2hf.models.peft.adapters import AdapterParts, adapter_tensors, gather_adapter
+from zero2hf.models.peft.adapters import AdapterParts, adapter_tensors, gather_adapter, is_method_key, method_prefix
 from zero2hf.models.peft.checks import check_against_peft, check_by_names
-from zero2hf.models.peft.configs import DEFAULT, AdapterConfig, config_for, find_adapter_configs
+from zero2hf.models.peft.configs import CONFIG_NAME, DEFAULT, AdapterConfig, find_adapter_configs
 from zero2hf.models.peft.merging import require_mergeable
-from zero2hf.models.peft.names import METHOD_ATTRIBUTES, PEFT_PREFIX
+from zero2hf.models.peft.names import PEFT_PREFIX
 from zero2hf.models.training_names import SplitWeights, TrainingNames
 from zero2hf.notes import Notes
 from zero2hf.options import ModelOptions
@@ -28,6 +30,8 @@ _REFERENCE = "ref"  # TRL's frozen copy, which is never active in the trained mo
 
 
 class AdapterSet:
+    """The adapters of one step, and their configs."""
+
     def __init__(self, location: Location, hints: Hints, options: ModelOptions, notes: Notes) -> None:
         self._location, self._options, self._notes = location, options, notes
         self._configs = find_adapter_configs(location, options.adapter_config)
@@ -40,73 +44,153 @@ class AdapterSet:
         config = self._configs.get(self._options.adapter or DEFAULT) or next(iter(self._configs.values()), None)
         return config.document if config else {}
 
-    def method_prefixes(self) -> list[str]:
-        """How the tensors of methods that are not listed here begin, according to PEFT."""
-        others = {config.method for config in self._configs.values()} - METHOD_ATTRIBUTES.keys()
-        if not others:
-            return []
-        import peft.mapping
+    def rewrite_configs(self, rewrite: Callable[[Document], Document]) -> None:
+        """Make the configs describe another model, to which the keys of the trainer's own files do not apply."""
+        self._configs = {
+            name: replace(config, document=rewrite(config.document), in_checkpoint=False)
+            for name, config in self._configs.items()
+        }
 
-        return [prefix for method in others if (prefix := peft.mapping.PEFT_TYPE_TO_PREFIX_MAPPING.get(method))]
+    def method_prefixes(self) -> set[str]:
+        """How the attributes of the configs' methods begin."""
+        return {prefix for config in self._configs.values() if (prefix := method_prefix(config))}
 
     def require_none_expected(self, names: TrainingNames) -> None:
+        """For a checkpoint in which no adapter's tensor is recognised."""
         options, tag = self._options, self._location.tag
-        if wrapped := next((name for name in names.weights if ".base_layer." in name), None):
+        wrapped = next((name for name in names.weights if ".base_layer." in name), None)
+        if self._configs and (wrapped or any(f".{PEFT_PREFIX}" in f".{name}" for name in names.weights)):
+            config = next(iter(self._configs.values()))
+            config.for_peft()  # a method that PEFT does not know has its own message
+            raise config.misfit(f"it holds no tensor of the method {config.method}")
+        if wrapped:
             raise ModelError(
                 f"{wrapped} is wrapped by PEFT, but no adapter is recognised. Pass --adapter-config, or --raw."
             )
         if options.merge_lora or options.adapter_only or options.adapter or options.adapter_config:
             raise ModelError(f"{tag} holds no adapter. Leave out the options that concern one.")
-        if self._configs and any(f".{PEFT_PREFIX}" in f".{name}" for name in names.weights):
-            origin = next(iter(self._configs.values())).origin
-            raise ModelError(f"{tag} holds no tensor of the adapter in {origin} that is recognised. Use --raw.")
 
-    def _stand_in(self, names: list[str]) -> str | None:
+    def _config_for(self, name: str, trained: Collection[str]) -> AdapterConfig:
         """The config at the top serves a single adapter of any name, unless that has its own."""
-        return DEFAULT if len(names) == 1 and names[0] not in self._configs else None
+        location = self._location
+        if not is_plain_name(name) or not name.isprintable():
+            raise ModelError(f"The adapter name '{name}' in {location.tag} cannot be a folder's name. Use --raw.")
+        if config := self._configs.get(name) or (self._configs.get(DEFAULT) if len(trained) == 1 else None):
+            return config
+        if given := self._options.adapter_config:
+            raise ModelError(f"{given} has no config for the adapter '{name}'. Put it in {name}/{CONFIG_NAME} there.")
+        places = ", ".join(map(str, location.folders(location.trainer.adapter)))
+        raise ModelError(
+            f"The checkpoint holds the adapter '{name}', but there is no {CONFIG_NAME} for it in {places}. "
+            "Its scaling cannot be guessed: pass --adapter-config, or --raw for the bare state dict."
+        )
+
+    def _frozen(self, trained: Collection[str]) -> dict[str, AdapterConfig]:
+        """The adapters that the trainer saved with the step, and DeepSpeed left out."""
+        saved = self._configs
+        if self._options.adapter_config:
+            is_trainers = exists(self._location.step_folder / "trainer_state.json")
+            saved = find_adapter_configs(self._location, None) if is_trainers else {}
+        stand_in = {DEFAULT} if len(trained) == 1 and not saved.keys() & trained else set()
+        names = sorted(saved.keys() - {*trained, *stand_in})
+        return {name: saved[name] if name == DEFAULT else self._configs.get(name, saved[name]) for name in names}
+
+    def _copy(self, name: str, config: AdapterConfig, trained: Collection[str]) -> list[AdapterParts]:
+        """A frozen adapter, from the file beside its config."""
+        tensors = config.weights_beside()
+        own = [tensor for key, tensor in tensors.items() if is_method_key(key, config)]
+        if own and all(tensor.numel for tensor in tensors.values()):
+            return [AdapterParts(name, config, tensors, is_copied=True)]
+        if name == _REFERENCE and not self._options.adapter:
+            return []
+        raise ModelError(
+            f"The adapter '{name}' was frozen, so it is not in the checkpoint, and its weights in "
+            f"{config.origin.parent} are hollow or missing. Copy the {name} adapter that training loaded there; "
+            f"or pass --adapter {min(trained)} to export the trained one without it."
+        )
+
+    def _require_clear_choice(self, trained: Collection[str], frozen: Mapping[str, AdapterConfig]) -> None:
+        """Refuse a merge that may be another model than the one that was trained."""
+        chosen, others = self._options.adapter, sorted(frozen.keys() - {_REFERENCE})
+        if chosen and chosen in frozen:
+            raise ModelError(
+                f"The adapter '{chosen}' was frozen, and is not in the checkpoint. "
+                f"Merge {frozen[chosen].origin.parent} with PEFT's merge_and_unload."
+            )
+        if len(trained) != 1 and not chosen:
+            raise ModelError(
+                f"The model has {count(len(trained), 'adapter')} ({some(trained, 9)}). "
+                "Say which to merge with --adapter."
+            )
+        if others and not chosen:
+            raise ModelError(
+                f"The frozen adapter {some(others)} is not in the checkpoint; see {frozen[others[0]].origin.parent}. "
+                "If it was active, merge it into the base first and pass that as --base. "
+                f"Then, or if it was not, confirm with --adapter {min(trained)}."
+            )
 
     def gather(self, parts: SplitWeights, rescue: bool) -> list[AdapterParts]:
-        options, names = self._options, list(parts.adapters)
-        if options.adapter and options.adapter not in names:
-            raise ModelError(f"The model has no adapter '{options.adapter}'. Give --adapter one of: {some(names, 9)}.")
-        if options.merge_lora and len(names) != 1 and not options.adapter:
-            raise ModelError(
-                f"The model has {count(len(names), 'adapter')} ({some(names, 9)}). Say which to merge with --adapter."
-            )
-        if names and (idle := sorted(self._configs.keys() - {self._stand_in(names), _REFERENCE, *names})):
-            lost = (
-                f"The frozen adapter {some(idle)} is not in the checkpoint; see {self._configs[idle[0]].origin.parent}"
-            )
-            if options.merge_lora and not options.adapter:
-                raise ModelError(
-                    f"{lost}. If it was active, merge it into the base first and pass that as --base. "
-                    f"Then, or if it was not, confirm with --adapter {names[0]}."
-                )
-            self._notes.warn(f"{lost}. If it was active in training, this export is not the trained model without it.")
-        chosen = [options.adapter] if options.adapter else names
-        configs = {name: config_for(name, names, self._configs, self._location) for name in chosen}
-        return [gather_adapter(name, config, parts, rescue) for name, config in configs.items()]
+        """The adapters to export, those in the checkpoint first."""
+        chosen = self._options.adapter
+        if self.main_config.get("peft_type") == "XLORA":
+            _drop_experts(parts, self._config_for(DEFAULT, [DEFAULT]))
+        trained = [name for name, weights in parts.adapters.items() if any(w.tensor for w in weights.values())]
+        frozen = self._frozen(trained) if trained else {}
+        names = [*trained, *frozen]
+        if chosen and chosen not in names:
+            raise ModelError(f"The model has no adapter '{chosen}'. Give --adapter one of: {some(names, 9)}.")
+        if self._options.merge_lora:
+            self._require_clear_choice(trained, frozen)
+            frozen = {}
+        if chosen and (left := [name for name in names if name not in (chosen, _REFERENCE)]):
+            self._notes.warn(f"--adapter {chosen} leaves out {some(left)}. Keep the checkpoint if you need more.")
+        adapters = [
+            gather_adapter(name, self._config_for(name, trained), parts, rescue)
+            for name in trained
+            if chosen in (None, name)
+        ]
+        for name, config in frozen.items():
+            if chosen in (None, name):
+                adapters += self._copy(name, config, trained)
+        return adapters
 
     def check(self, adapter: AdapterParts, fit: Fit | None) -> None:
+        """Refuse an adapter whose config does not describe it, or that cannot be merged as was asked."""
+        if adapter.is_copied:
+            return
         config = adapter.config
         if config.origin == self._location.tag and not config.document.get("target_modules"):
             config.document["target_modules"] = adapter.targets  # xtuner works them out as it starts
         check_by_names(adapter)
-        checked = fit and fit.has_own_names(adapter.targets) and check_against_peft(adapter, fit.skeleton)
-        if not checked and config.method not in METHOD_ATTRIBUTES:
-            raise ModelError(
-                f"{config.origin} uses the method {config.method}, whose keys only PEFT can confirm, on a model "
-                "that transformers knows. Pass --config, or use --raw."
-            )
+        if fit and fit.has_own_names(adapter.targets):
+            check_against_peft(adapter, fit.skeleton)
         if self._options.merge_lora:
             require_mergeable(adapter)
 
     def export(self, adapter: AdapterParts, base: Mapping[str, LazyTensor], fit: Fit | None, dtype: DType) -> Adapter:
+        """The config keeps the order of its keys: in `alpha_pattern` and its like, the first match wins."""
         document = adapter.config.document | {"inference_mode": True}
         if fit and not document.get("task_type") and not document.get("auto_mapping"):
             cls = fit.skeleton.model_class
             document["auto_mapping"] = {"base_model_class": cls.__name__, "parent_library": cls.__module__}
         return Adapter(adapter.name, adapter_tensors(adapter, base, dtype, self._options.adapter_dtype), document)
+
+
+def _drop_experts(parts: SplitWeights, config: AdapterConfig) -> None:
+    """X-LoRA saves only its classifier, and loads its experts from the folders that its config names."""
+    if config.document.get("use_trainable_adapters"):
+        raise ModelError(f"{config.origin} trained X-LoRA's experts, for which PEFT has no file. Use --raw.")
+    parts.adapters = {DEFAULT: parts.adapters.get(DEFAULT, {})}
+
+
+def beside_model(result: Adapter, adapter: AdapterParts, parts: SplitWeights) -> Adapter:
+    """The adapter for an exported base, to which loading must not do again what PEFT did before training."""
+    changes: dict[str, Any] = {}
+    if holds_changed_base(adapter, parts, merging=False):
+        changes["init_lora_weights"] = True
+    if result.config.get("layer_replication"):
+        changes["layer_replication"] = None
+    return replace(result, config=result.config | changes, needs_exported_base=True) if changes else result
 
 
 def require_repeatable(config: AdapterConfig) -> None:

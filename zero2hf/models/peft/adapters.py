@@ -7,37 +7,66 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from zero2hf.containers.hf_weights import ADAPTER_ENTRIES, find_entry, read_weights
 from zero2hf.core.checkpoint import Role, Weight
 from zero2hf.core.model import Tensors
 from zero2hf.errors import ModelError
-from zero2hf.models.peft.configs import AdapterConfig
-from zero2hf.models.peft.names import PEFT_PREFIX, AdapterName, unwrapped
+from zero2hf.models.peft.configs import LORA_FAMILY, AdapterConfig
+from zero2hf.models.peft.names import (
+    MODULES_TO_SAVE,
+    PEFT_PREFIX,
+    PROMPT_ENCODER,
+    TUNER_PREFIX,
+    AdapterName,
+    unwrapped,
+)
 from zero2hf.models.training_names import SplitWeights
 from zero2hf.tensors import FLOAT32, DType, LazyTensor, take
 
 PROMPT_KEY = "prompt_embeddings"
 _EMBEDDINGS = ("embed_tokens", "lm_head")  # PEFT saves their base weights when they are targets
+_TOKENS = ".trainable_tokens_delta"
 _NOT_SAVED = ("ranknum", "trainable_tokens_original")
-_METHOD_KEY = re.compile(r"(^|\.)(lora_|ia3_|vera_|lokr_|hada_|trainable_tokens_|prompt_)")
 
 
 @dataclass
 class AdapterParts:
-    """Keys are those of PEFT's file."""
+    """What goes into one adapter's file, under that file's keys."""
 
     name: str
     config: AdapterConfig
     tensors: dict[str, LazyTensor] = field(default_factory=dict)  # the method's own
     modules: dict[str, LazyTensor] = field(default_factory=dict)  # trained copies of whole modules
     borrowed: dict[str, bool] = field(default_factory=dict)  # base tensors to save too: is each indispensable?
+    module_biases: dict[str, LazyTensor] = field(default_factory=dict)  # those of `modules`, under a second key
     buffers: set[str] = field(default_factory=set)
     tied_copies: set[str] = field(default_factory=set)
+    is_copied: bool = False  # it was frozen, and `tensors` is all of the file that the trainer saved
 
     @property
     def targets(self) -> list[str]:
         """The modules that carry LoRA factors."""
         return sorted({base_name(key.rpartition(".lora_")[0]) for key in self.tensors if ".lora_" in key})
+
+    @property
+    def trained_tokens(self) -> dict[str, LazyTensor]:
+        """The rows that replace some of a base tensor's, by that tensor's name."""
+        keys = (key for key in self.tensors if key.endswith(_TOKENS))
+        return {f"{base_name(key.removesuffix(_TOKENS))}.weight": self.tensors[key] for key in keys}
+
+    @property
+    def token_rows(self) -> dict[str, list[int]]:
+        """The indices of `trained_tokens`."""
+        document, trained = self.config.document, self.trained_tokens
+        indices = document.get("trainable_token_indices") or document.get("token_indices") or []
+        if not isinstance(indices, dict):
+            return {name: list(indices) for name in trained}
+
+        def rows_of(name: str) -> list[int]:
+            tied = [name, *(other for other in trained if trained[other] is trained[name])]
+            matches = (rows for each in tied for module, rows in indices.items() if each.endswith(f"{module}.weight"))
+            return list(next(matches, []))
+
+        return {name: rows_of(name) for name in trained}
 
     def whole(self, parts: SplitWeights) -> list[LazyTensor]:
         """The whole tensors of the base model that it replaces on loading."""
@@ -49,30 +78,71 @@ def base_name(key: str) -> str:
     return unwrapped(key.removeprefix(PEFT_PREFIX))
 
 
+def method_prefix(config: AdapterConfig) -> str | None:
+    """How the attributes that hold the method's own tensors begin. `None` if PEFT does not know the method."""
+    if config.is_prompt_learning:
+        return PROMPT_ENCODER
+    if config.method in LORA_FAMILY:
+        return LORA_FAMILY[config.method]
+    from zero2hf.models.peft.saving import attribute_prefix
+
+    return attribute_prefix(config.method)
+
+
+def is_method_key(key: str, config: AdapterConfig) -> bool:
+    """Whether a key of an adapter's file is the method's own, rather than a tensor of the base model."""
+    if config.is_prompt_learning:
+        return "." not in key
+    prefix = method_prefix(config)
+    return prefix is not None and re.search(rf"[._]({re.escape(prefix)}|trainable_tokens_)", f".{key}") is not None
+
+
 def _lost(key: str, config: AdapterConfig) -> ModelError:
     return ModelError(
         f"{key} belongs to the adapter of {config.origin}, but was frozen, and neither the checkpoint nor the "
-        "adapter's saved weights hold it. Use --raw, or give --base a model that has it."
+        "adapter's saved weights hold it. Use --raw for the tensors that were trained."
     )
 
 
-def _own_tensors(adapter: AdapterParts, weights: Mapping[AdapterName, Weight]) -> None:
-    for parsed, weight in weights.items():
-        key = PEFT_PREFIX + parsed.key
-        if weight.tensor is None or parsed.attribute in _NOT_SAVED:
-            continue
-        if parsed.attribute in ("vera_A", "vera_B"):  # shared by all layers
-            key = f"base_model.{parsed.attribute}"
-        elif parsed.attribute == "trainable_tokens_delta" and weight.tied_to:
-            adapter.tied_copies.add(key)
-        (adapter.modules if parsed.attribute == "modules_to_save" else adapter.tensors)[key] = weight.tensor
-        if weight.role is Role.BUFFER:
-            adapter.buffers.add(key)
+def _add_by_name(adapter: AdapterParts, name: AdapterName, weight: Weight) -> None:
+    if weight.tensor is None or name.attribute in _NOT_SAVED:
+        return
+    if name.attribute == "trainable_tokens_delta" and weight.tied_to:
+        adapter.tied_copies.add(name.key)
+    if name.attribute == MODULES_TO_SAVE and name.rest.endswith(".bias"):
+        tail = f"{MODULES_TO_SAVE}.bias" if name.rest == ".bias" else name.tail
+        adapter.module_biases[PEFT_PREFIX + name.owner + tail] = weight.tensor
+    (adapter.modules if name.attribute == MODULES_TO_SAVE else adapter.tensors)[name.key] = weight.tensor
+
+
+def _add_as_peft_saves(adapter: AdapterParts, weights: Mapping[AdapterName, Weight]) -> None:
+    from zero2hf.models.peft.saving import saved_tensors
+
+    tensors = {name: weight.tensor for name, weight in weights.items() if weight.tensor}
+    adapter.tensors |= saved_tensors(adapter.name, adapter.config, tensors)
+
+
+def _add_prompts(adapter: AdapterParts, weights: Mapping[AdapterName, Weight], saved: Mapping[str, LazyTensor]) -> None:
+    config = adapter.config
+    encoder = {name.rest[1:]: weight.tensor for name, weight in weights.items() if weight.tensor}
+    if encoder.keys() == {"embedding.weight"} and config.method in ("PROMPT_TUNING", "PREFIX_TUNING"):
+        adapter.tensors[PROMPT_KEY] = encoder["embedding.weight"]
+        return
+    from zero2hf.models.peft.saving import prompt_encoder_names, saved_prompts
+
+    expected = prompt_encoder_names(config)
+    if not encoder.keys() < expected:
+        adapter.tensors |= saved_prompts(config, encoder)
+    elif PROMPT_KEY in saved and saved[PROMPT_KEY].numel:  # CPT and cartridges freeze a part of the encoder
+        adapter.tensors |= {key: tensor for key, tensor in saved.items() if is_method_key(key, config)}
+    else:
+        raise _lost(f"{PROMPT_ENCODER}.{min(expected - encoder.keys())}", config)
 
 
 def _borrow(adapter: AdapterParts, weights: Mapping[AdapterName, Weight], parts: SplitWeights) -> None:
+    """Note the base's tensors that PEFT saves with the adapter: trained biases, and embeddings that are targets."""
     document = adapter.config.document
-    targets = {parsed.module for parsed in weights if parsed.attribute != "modules_to_save"}
+    targets = {name.module for name in weights if name.attribute != MODULES_TO_SAVE}
     bias = str(document.get("bias") or "none")
     for name, wrapped in parts.wrapped.items():
         if name.endswith(".bias") and (bias == "all" or (bias.endswith("_only") and name[:-5] in targets)):
@@ -83,50 +153,55 @@ def _borrow(adapter: AdapterParts, weights: Mapping[AdapterName, Weight], parts:
                 adapter.borrowed[f"{PEFT_PREFIX}{module}.base_layer.weight"] = False
 
 
-def _rescue(adapter: AdapterParts, parts: SplitWeights) -> None:
-    """Take from the trainer's own adapter file what was frozen, and so left out of the checkpoint.
-
-    A frozen `lora_A`, or embeddings that were resized before training, exist nowhere else.
-    """
-    entry = find_entry(adapter.config.origin.parent, ADAPTER_ENTRIES) if adapter.config.in_checkpoint else None
-    saved = read_weights(entry) if entry else {}
-    same_adapter = adapter.tensors.keys() - adapter.tied_copies <= saved.keys()
+def _add_frozen(adapter: AdapterParts, saved: Mapping[str, LazyTensor]) -> None:
+    """Take from the trainer's file what DeepSpeed's lack: a frozen `lora_A`, or SHiRA's indices."""
+    if not adapter.tensors.keys() - adapter.tied_copies <= saved.keys():
+        return  # the file of some other adapter
     for key, tensor in saved.items():
-        name = base_name(key)
-        if key in adapter.tensors or key in adapter.modules or ".modules_to_save." in key:
-            continue
-        if _METHOD_KEY.search(key):
-            if same_adapter and not tensor.numel:
+        if is_method_key(key, adapter.config) and key not in adapter.tensors:
+            if not tensor.numel:
                 raise _lost(key, adapter.config)
-            if same_adapter:
-                adapter.tensors[key] = tensor
+            adapter.tensors[key] = tensor
+
+
+def _add_frozen_base(adapter: AdapterParts, saved: Mapping[str, LazyTensor], parts: SplitWeights) -> None:
+    """Take from the trainer's file the base's tensors that exist nowhere else, such as resized embeddings."""
+    for key, tensor in saved.items():
+        if is_method_key(key, adapter.config) or key in adapter.modules or f".{MODULES_TO_SAVE}." in key:
             continue
         if ".original_module." not in key:
             adapter.borrowed[key] = ".base_layer." not in key
+        name = base_name(key)
         if tensor.numel and not (name in parts.base and parts.base[name].tensor):
             parts.base[name] = Weight(tensor, Role.FROZEN, tensor.dtype)
             parts.wrapped[name] = key.removeprefix(PEFT_PREFIX)
 
 
 def gather_adapter(name: str, config: AdapterConfig, parts: SplitWeights, rescue: bool) -> AdapterParts:
+    """With `rescue`, base tensors that the checkpoint lacks are added to `parts` from the trainer's file."""
     adapter, weights = AdapterParts(name, config), parts.adapters[name]
-    if any(parsed.attribute == "prompt_encoder" for parsed in weights):
-        from zero2hf.models.peft.prompts import prompt_embeddings
-
-        encoder = {parsed.rest[1:]: w.tensor for parsed, w in weights.items() if not parsed.owner and w.tensor}
-        adapter.tensors[PROMPT_KEY] = prompt_embeddings(config, encoder)
-        weights = {parsed: weight for parsed, weight in weights.items() if parsed.attribute != "prompt_encoder"}
-        _own_tensors(adapter, weights)
-        adapter.modules = {key.replace(PEFT_PREFIX, "base_model.", 1): t for key, t in adapter.modules.items()}
-        return adapter
-    _own_tensors(adapter, weights)
-    _borrow(adapter, weights, parts)
-    if rescue:
-        _rescue(adapter, parts)
+    saved = config.weights_beside() if config.in_checkpoint else {}
+    own = {parsed: weight for parsed, weight in weights.items() if parsed.attribute != MODULES_TO_SAVE}
     for parsed, weight in weights.items():
-        key = PEFT_PREFIX + parsed.key
-        if weight.tensor is None and parsed.attribute not in _NOT_SAVED and key not in adapter.tensors:
-            raise _lost(key, config)
+        if parsed not in own or config.method in LORA_FAMILY:
+            _add_by_name(adapter, parsed, weight)
+    if config.is_prompt_learning:
+        _add_prompts(adapter, own, saved)
+        adapter.modules = {key.replace(PEFT_PREFIX, TUNER_PREFIX, 1): each for key, each in adapter.modules.items()}
+        return adapter
+    if config.method not in LORA_FAMILY:
+        _add_as_peft_saves(adapter, own)
+    _borrow(adapter, weights, parts)
+    _add_frozen(adapter, saved)
+    if rescue:
+        _add_frozen_base(adapter, saved, parts)
+    for parsed, weight in weights.items():
+        if weight.tensor is None and parsed.attribute not in _NOT_SAVED and parsed.key not in adapter.tensors:
+            raise _lost(parsed.key, config)
+    if config.document.get("mask_type", "random") != "random" and not saved:  # SHiRA's, from the user's own function
+        raise _lost("shira_indices", config)
+    buffers = {weight.tensor for weight in weights.values() if weight.role is Role.BUFFER}
+    adapter.buffers = {key for key, tensor in (adapter.tensors | adapter.modules).items() if tensor in buffers}
     return adapter
 
 
@@ -143,15 +218,22 @@ def _prune_adalora(tensors: dict[str, LazyTensor], document: dict[str, Any], nam
 def adapter_tensors(
     adapter: AdapterParts, base: Mapping[str, LazyTensor], dtype: DType, forced: DType | None
 ) -> Tensors:
-    """`base` has the base model's tensors under their training names."""
+    """All of the adapter's file. `base` has the base model's tensors under their training names."""
+    if adapter.is_copied:
+        return Tensors(adapter.tensors, dtypes=dict.fromkeys(adapter.tensors, forced) if forced else {})
     own = {key: tensor for key, tensor in adapter.tensors.items() if key not in adapter.tied_copies}
     if adapter.config.method == "ADALORA":
         _prune_adalora(own, adapter.config.document, adapter.name)
     whole = dict(adapter.modules)
+    if adapter.config.document.get("bias") == "all":  # PEFT saves a trained module's bias under both its names
+        whole |= adapter.module_biases
     for key, indispensable in adapter.borrowed.items():
         if base_name(key) in base:
             whole.setdefault(key, base[base_name(key)])
         elif indispensable:
             raise _lost(key, adapter.config)
     dtypes = dict.fromkeys(own, forced or FLOAT32) | dict.fromkeys(whole, forced or dtype)
-    return Tensors(own | whole, adapter.buffers, dtypes=dtypes)
+    tensors = own | whole
+    return Tensors(
+        tensors, adapter.buffers, dtypes={key: dtypes[key] for key in tensors if tensors[key].dtype.castable}
+    )

@@ -6,21 +6,13 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from zero2hf.errors import ModelError
-from zero2hf.models.peft.adapters import PROMPT_KEY, AdapterParts, base_name
-from zero2hf.models.peft.configs import AdapterConfig
-from zero2hf.models.peft.names import METHOD_ATTRIBUTES
+from zero2hf.models.peft.adapters import AdapterParts, base_name, is_method_key
+from zero2hf.models.peft.names import MODULES_TO_SAVE
 
 if TYPE_CHECKING:
-    from zero2hf.libraries.transformers.skeleton import Skeleton
+    from zero2hf.libraries.skeleton import Skeleton
 
 _FACTOR = re.compile(r"(.*\.lora_(?:embedding_)?)([AB])(\.weight)?")
-
-
-def misfit(config: AdapterConfig, problem: str) -> ModelError:
-    return ModelError(
-        f"{config.origin} does not fit the checkpoint's adapter: {problem}. "
-        "Pass --adapter-config with the config that training used."
-    )
 
 
 def for_module(document: dict[str, Any], module: str, patterns: str, default: str) -> Any:
@@ -39,17 +31,16 @@ def _is_target(module: str, targets: Any) -> bool:
 
 
 def check_by_names(adapter: AdapterParts) -> None:
-    """What can be told without a model."""
+    """The checks that need no model."""
     config, document = adapter.config, adapter.config.document
     if not document.get("peft_type"):
-        raise misfit(config, "it has no peft_type")
-    attributes = METHOD_ATTRIBUTES.get(config.method, "").replace("prompt_encoder", PROMPT_KEY)
-    if attributes and not any(re.search(rf"(^|\.)({attributes})($|\.)", key) for key in adapter.tensors):
-        raise misfit(config, f"it holds no tensor of the method {config.method}")
+        raise config.misfit("it has no peft_type")
+    if not any(is_method_key(key, config) for key in adapter.tensors):
+        raise config.misfit(f"it holds no tensor of the method {config.method}")
     if config.method != "LORA":
         return
     if not all(isinstance(document.get(key), (int, float)) for key in ("r", "lora_alpha")):
-        raise misfit(config, "its r and lora_alpha are not both numbers")
+        raise config.misfit("its r and lora_alpha are not both numbers")
     for key, tensor in adapter.tensors.items():
         if not (match := _FACTOR.fullmatch(key)):
             continue
@@ -61,64 +52,61 @@ def check_by_names(adapter: AdapterParts) -> None:
         stem = key.rpartition(".lora_")[0]
         module = base_name(stem)
         if tensor.shape[0] != (rank := for_module(document, module, "rank_pattern", "r")):
-            raise misfit(config, f"{module} has rank {tensor.shape[0]}, not {rank}")
+            raise config.misfit(f"{module} has rank {tensor.shape[0]}, not {rank}")
         if bool(document.get("use_dora")) != (f"{stem}.lora_magnitude_vector" in adapter.tensors):
-            raise misfit(config, f"use_dora does not match {module}")
+            raise config.misfit(f"use_dora does not match {module}")
         if not _is_target(module, document.get("target_modules")):
-            raise misfit(config, f"{module} is not among its target_modules")
+            raise config.misfit(f"{module} is not among its target_modules")
     saved = document.get("modules_to_save") or ()
     for name in map(base_name, adapter.modules if not document.get("ensure_weight_tying") else ()):
         if not any(f"{module}." in name for module in saved) and document.get("task_type") in (
             None,
             "CAUSAL_LM",
         ):
-            raise misfit(config, f"{name} was trained whole, but is not among its modules_to_save")
+            raise config.misfit(f"{name} was trained whole, but is not among its modules_to_save")
 
 
-def peft_config(config: AdapterConfig, **changes: Any) -> Any:
-    import peft
-
-    from zero2hf.libraries.transformers.skeleton import quietly
-
-    try:
-        with quietly():
-            return peft.PeftConfig.from_peft_type(**{**config.document, **changes})
-    except (KeyError, TypeError, ValueError) as error:
-        raise ModelError(
-            f"PEFT {peft.__version__} cannot read {config.origin}: {error!r:.200}. Check it, or upgrade PEFT."
-        ) from error
+def _can_be_wrapped(adapter: AdapterParts) -> bool:
+    """False where PEFT would load other files to set the method up, or where what it saves depends on values."""
+    config = adapter.config
+    loads_files = config.method == "XLORA" or config.document.get("shadow_model", "mirror") != "mirror"
+    return not (loads_files or config.is_prompt_learning or config.method == "ADALORA")
 
 
-def check_against_peft(adapter: AdapterParts, skeleton: Skeleton) -> bool:
-    """Have PEFT wrap the model on the meta device, and compare keys and shapes. False if it cannot."""
+def check_against_peft(adapter: AdapterParts, skeleton: Skeleton) -> None:
+    """Have PEFT wrap the model on the meta device, and compare keys and shapes."""
     import peft
     import torch
 
     from zero2hf.libraries.transformers.skeleton import quietly
 
+    if not _can_be_wrapped(adapter):
+        return
     config = adapter.config
-    if PROMPT_KEY in adapter.tensors or config.method == "ADALORA":  # what they save depends on values
-        return True
-    plain_start = {"init_lora_weights": True} if config.changes_base else {}
-    settings = peft_config(config, **plain_start)
+    changes: dict[str, Any] = {"init_lora_weights": True} if config.changes_base else {}
+    if config.document.get("layer_replication"):  # the skeleton has the repeated layers already
+        changes["layer_replication"] = None
+    settings = config.for_peft(**changes)
     try:
         with quietly(), torch.device("meta"):
             model = peft.get_peft_model(skeleton.build(), settings)
             saved = peft.get_peft_model_state_dict(model, model.state_dict(), save_embedding_layers=False)
     except ValueError as error:
-        raise misfit(config, f"PEFT says of {skeleton.name}: {str(error)[:200].rstrip('.')}") from error
-    except (RuntimeError, AttributeError, NotImplementedError):  # its set-up needs real values
-        return False
-    ours = {
-        key: tensor for key, tensor in (adapter.tensors | adapter.modules).items() if key not in adapter.tied_copies
-    }
-    for key, tensor in ours.items():
-        if key not in saved:
-            raise misfit(config, f"it has no place for {key}")
-        if tuple(saved[key].shape) != tensor.shape:
-            raise misfit(config, f"{key} has the shape {tensor.shape}, not {tuple(saved[key].shape)}")
-    for key in saved.keys() - ours.keys():
-        if base_name(key) not in skeleton.shapes:
-            raise misfit(config, f"it expects {key}")
-        adapter.borrowed.setdefault(key, True)
-    return True
+        raise config.misfit(f"PEFT says of {skeleton.name}: {str(error)[:200].rstrip('.')}") from error
+    except (RuntimeError, AttributeError, NotImplementedError, TypeError):  # its set-up needs real values
+        return
+    # MonteCLoRA fills its part of a layer only once there are real values.
+    unfilled = tuple(
+        f"{name}." for name, module in model.named_modules() if isinstance(module, torch.nn.ModuleDict) and not module
+    )
+    ours = adapter.tensors | adapter.modules
+    for key in sorted(ours.keys() - adapter.tied_copies):
+        if key not in saved and not key.startswith(unfilled):
+            raise config.misfit(f"it has no place for {key}")
+        if key in saved and tuple(saved[key].shape) != ours[key].shape:
+            raise config.misfit(f"{key} has the shape {ours[key].shape}, not {tuple(saved[key].shape)}")
+    for key in sorted(saved.keys() - ours.keys()):
+        if base_name(key) in skeleton.shapes:
+            adapter.borrowed.setdefault(key, True)
+        elif f".{MODULES_TO_SAVE}." not in key:
+            raise config.misfit(f"it expects {key}")

@@ -1,21 +1,26 @@
-"""Finds each adapter's `adapter_config.json`."""
+"""An adapter's `adapter_config.json`: what it says, and where each is found."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from zero2hf.containers.hf_weights import ADAPTER_ENTRIES, find_entry, read_weights
 from zero2hf.core.location import Location
 from zero2hf.errors import ModelError
-from zero2hf.filesystems.files import absolute, exists, is_dir, is_file, is_plain_name, list_folder, read_json
+from zero2hf.filesystems.files import absolute, exists, is_dir, is_file, list_folder, read_json
+from zero2hf.tensors import LazyTensor
 
 CONFIG_NAME = "adapter_config.json"
 DEFAULT = "default"
 # Every other initialisation (PiSSA, OLoRA, LoftQ, CorDA and more) also rewrites the base weights.
 _LEAVE_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 _REPEATABLE = ("pissa", "olora")
+# The prefixes of the methods that are exported by their names alone, since importing PEFT takes seconds.
+LORA_FAMILY = {"LORA": "lora_", "ADALORA": "lora_", "TRAINABLE_TOKENS": "trainable_tokens_"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,10 @@ class AdapterConfig:
         return str(self.document.get("peft_type"))
 
     @property
+    def is_prompt_learning(self) -> bool:
+        return "num_virtual_tokens" in self.document
+
+    @property
     def initialisation(self) -> Any:
         value = self.document.get("init_lora_weights")
         return value.lower() if isinstance(value, str) else value
@@ -40,6 +49,30 @@ class AdapterConfig:
     @property
     def repeats_change_on_load(self) -> bool:
         return self.initialisation in _REPEATABLE
+
+    def weights_beside(self) -> dict[str, LazyTensor]:
+        """The content of the adapter's file in the same folder, if there is one."""
+        entry = find_entry(self.origin.parent, ADAPTER_ENTRIES)
+        return read_weights(entry) if entry else {}
+
+    def for_peft(self, **changes: Any) -> Any:
+        """PEFT's own config object."""
+        import peft
+
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return peft.PeftConfig.from_peft_type(**(self.document | changes))
+        except (KeyError, TypeError, ValueError) as error:
+            raise ModelError(
+                f"PEFT {peft.__version__} cannot read {self.origin}: {error!r:.200}. Check it, or upgrade PEFT."
+            ) from error
+
+    def misfit(self, problem: str) -> ModelError:
+        return ModelError(
+            f"{self.origin} does not fit the checkpoint's adapter: {problem}. "
+            "Pass --adapter-config with the config that training used."
+        )
 
 
 def _in_folder(folder: Path, in_checkpoint: bool, skip: Collection[str] = ()) -> dict[str, AdapterConfig]:
@@ -71,17 +104,3 @@ def find_adapter_configs(location: Location, given: str | None) -> dict[str, Ada
         if found := _in_folder(folder, in_checkpoint=True, skip=[f"{location.tag.name}_hf"]):
             return found
     return {}
-
-
-def config_for(
-    name: str, names: Collection[str], configs: dict[str, AdapterConfig], location: Location
-) -> AdapterConfig:
-    if not is_plain_name(name) or not name.isprintable():
-        raise ModelError(f"The adapter name '{name}' in {location.tag} cannot be a folder's name. Use --raw.")
-    if config := configs.get(name) or (configs.get(DEFAULT) if len(names) == 1 else None):
-        return config
-    places = ", ".join(map(str, location.folders(location.trainer.adapter)))
-    raise ModelError(
-        f"The checkpoint holds the adapter '{name}', but there is no {CONFIG_NAME} for it in {places}. "
-        "Its scaling cannot be guessed: pass --adapter-config, or --raw for the bare state dict."
-    )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from zero2hf.errors import ModelError
 from zero2hf.models.peft import lora_math
 from zero2hf.models.peft.adapters import AdapterParts, base_name
-from zero2hf.models.peft.checks import for_module, misfit
+from zero2hf.models.peft.checks import for_module
 from zero2hf.tensors import LazyTensor
 
 if TYPE_CHECKING:
@@ -28,10 +28,10 @@ _UNDERSTOOD = frozenset(
     | {"init_lora_weights", "loftq_config", "eva_config", "corda_config", "lora_ga_config", "astra_config"}
     | {"peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision"}
     | {"inference_mode", "lora_dropout", "megatron_core", "qalora_group_size", "runtime_config"}
+    | {"layer_replication", "monteclora_config", "velora_config"}
     | {"lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"}  # ms-swift's
 )
 _FIRST_FACTOR = re.compile(r"(.*)\.lora_(A\.weight|embedding_A)")
-_TOKENS = ".trainable_tokens_delta"
 
 
 def require_mergeable(adapter: AdapterParts) -> None:
@@ -77,7 +77,7 @@ class _Merge:
         chosen = [name for name in names if any(f".{name}".endswith(f".{target}") for target in targets)]
         wrappers = sorted((other for other in self.stems if base_name(other) == module), key=len, reverse=True)
         if chosen and len(chosen) != len(wrappers):
-            raise misfit(self.adapter.config, f"its target_parameters do not match the factors of {module}")
+            raise self.adapter.config.misfit(f"its target_parameters do not match the factors of {module}")
         return chosen[wrappers.index(stem)] if chosen else None
 
     def _is_transposed(self, name: str, weight: LazyTensor, a: LazyTensor, b: LazyTensor) -> bool:
@@ -94,24 +94,17 @@ class _Merge:
             return bool(getattr(module, "is_transposed", False))
         return type(module).__name__ == "Conv1D" if module else bool(self.document.get("fan_in_fan_out"))
 
-    def _apply(self, stem: str, name: str, scale: float, weight: LazyTensor) -> LazyTensor:
+    def _apply(self, stem: str, name: str, scale: float, is_parameter: bool, weight: LazyTensor) -> LazyTensor:
         tensors = self.adapter.tensors
         embedding = f"{stem}.lora_embedding_A" in tensors
         a, b = (tensors[f"{stem}.lora_embedding_{f}" if embedding else f"{stem}.lora_{f}.weight"] for f in "AB")
-        transposed = embedding or self._is_transposed(name, weight, a, b)
+        as_stored = is_parameter and len(weight.shape) == 2  # whatever kind of layer owns it
+        transposed = embedding or (not as_stored and self._is_transposed(name, weight, a, b))
         if len(weight.shape) == 3 and len(a.shape) == 2:
             return lora_math.add_expert_updates(weight, a, b, scale, transposed)
         merged = lora_math.add_update(weight, a, b, scale, transposed)
         magnitude = tensors.get(f"{stem}.lora_magnitude_vector")
         return lora_math.normalise(merged, magnitude, transposed) if magnitude else merged
-
-    def _token_indices(self, module: str, key: str) -> list[int]:
-        indices = self.document.get("trainable_token_indices") or []
-        if isinstance(indices, dict):
-            same = [k for k, tensor in self.adapter.tensors.items() if tensor is self.adapter.tensors[key]]
-            modules = [module, *(base_name(k.removesuffix(_TOKENS)) for k in same)]
-            indices = next((rows for m in modules for name, rows in indices.items() if m.endswith(name)), [])
-        return list(indices)
 
     def patches(self) -> dict[str, Patch]:
         tensors = self.adapter.tensors
@@ -119,14 +112,13 @@ class _Merge:
         for stem in self.stems:
             module, parameter = base_name(stem), self._targeted_parameter(stem)
             name, scale = parameter or f"{module}.weight", self._scale(parameter or module)
-            patches[name] = partial(self._apply, stem, name, scale)
+            patches[name] = partial(self._apply, stem, name, scale, parameter is not None)
             if update := tensors.get(f"{stem}.lora_B.bias"):
                 patches[f"{module}.bias"] = partial(lora_math.add_scaled, update=update, scale=scale)
         replace_rows = cache(lora_math.replace_rows)  # tied modules share their tokens, and stay tied
-        for key in (key for key in tensors if key.endswith(_TOKENS)):
-            module = base_name(key.removesuffix(_TOKENS))
-            indices = tuple(self._token_indices(module, key))
-            patches[f"{module}.weight"] = partial(replace_rows, indices=indices, rows=tensors[key])
+        trained_tokens = self.adapter.trained_tokens
+        for name, indices in self.adapter.token_rows.items():
+            patches[name] = partial(replace_rows, indices=tuple(indices), rows=trained_tokens[name])
         for key, trained in self.adapter.modules.items():
             patches[base_name(key)] = partial(lambda trained, _: trained, trained)
         return patches

@@ -3,34 +3,37 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+
+from zero2hf.models.peft.configs import DEFAULT
 
 PEFT_PREFIX = "base_model.model."
-# The attributes under which each method keeps one entry for each adapter.
-METHOD_ATTRIBUTES = {
-    "LORA": r"lora_(?:[AB]|embedding_[AB]|magnitude_vector)",
-    "ADALORA": r"lora_E|ranknum",
-    "IA3": r"ia3_l",
-    "VERA": r"vera_(?:lambda_[bd]|[AB])",
-    "LOKR": r"lokr_\w+",
-    "LOHA": r"hada_\w+",
-    "TRAINABLE_TOKENS": r"trainable_tokens_(?:delta|original)",
-    **dict.fromkeys(("PROMPT_TUNING", "PREFIX_TUNING", "P_TUNING"), "prompt_encoder"),
-}
-_KNOWN = "|".join({*METHOD_ATTRIBUTES.values(), "modules_to_save"})
-_PROMPT_WEIGHTS = re.compile(r"\.(embedding|transform|mlp_head|lstm_head)\.")
+TUNER_PREFIX = "base_model."  # of what all layers share, such as VeRA's projections
+PROMPT_ENCODER = "prompt_encoder"
+MODULES_TO_SAVE = "modules_to_save"
+
+# What is recognised without an adapter's config, so that a missing config can be asked for.
+_COMMON_ATTRIBUTES = (
+    r"lora_(?:[ABE]|embedding_[AB]|magnitude_vector)|ranknum|trainable_tokens_(?:delta|original)"
+    rf"|ia3_l|vera_(?:lambda_[bd]|[AB])|lokr_\w+|hada_\w+|{MODULES_TO_SAVE}"
+    rf"|{PROMPT_ENCODER}(?=\.[^.]+\.(?:embedding|transform|mlp_head|lstm_head)\.)"  # SAM has one of its own
+)
+_OWNER = r"((?:[^.]*\.)*?)"
+# Adaption prompts and X-LoRA's classifier do not put the adapter's name in their tensors' names.
+_UNNAMED = re.compile(rf"{_OWNER}(adaption_prompt|adaption_gate|internal_xlora_classifier)(\..*)?")
 _WRAPPERS = frozenset({"base_layer", "original_module", "token_adapter"})
 
 
 @dataclass(frozen=True)
 class AdapterName:
-    """`owner.attribute.adapter.rest`, as in `q_proj.lora_A.default.weight`."""
+    """The name of an adapter's tensor: `owner.attribute.adapter.rest`, as in `q_proj.lora_A.default.weight`."""
 
     owner: str  # with its final dot, and with any wrappers that lie between it and the model
     attribute: str
     adapter: str
     rest: str  # with its leading dot
+    tail: str  # all that follows the owner
 
     @property
     def module(self) -> str:
@@ -38,23 +41,43 @@ class AdapterName:
 
     @property
     def key(self) -> str:
-        """The name in the adapter's file, less PEFT's prefix."""
-        if self.attribute == "modules_to_save":
-            return self.owner + self.rest[1:]
-        return self.owner + self.attribute + ("" if self.attribute == "lora_magnitude_vector" else self.rest)
+        """The key in the file of a LoRA adapter."""
+        if self.attribute == MODULES_TO_SAVE:
+            return PEFT_PREFIX + self.owner + self.rest[1:]
+        rest = "" if self.attribute == "lora_magnitude_vector" else self.rest
+        return PEFT_PREFIX + self.owner + self.attribute + rest
 
 
-def adapter_pattern(more_prefixes: Collection[str] = ()) -> re.Pattern[str]:
-    attributes = "|".join([_KNOWN, *(rf"{re.escape(prefix)}\w*" for prefix in more_prefixes)])
+def parse_names(names: Iterable[str], method_prefixes: Collection[str]) -> dict[str, AdapterName]:
+    """Those of `names` that belong to an adapter. A method's attributes begin with one of `method_prefixes`."""
+    attributes = "|".join([_COMMON_ATTRIBUTES, *(rf"{re.escape(prefix)}\w*" for prefix in method_prefixes)])
     # `lora_A.weight` with no adapter's name is some model's own layer, not PEFT's.
-    return re.compile(rf"((?:[^.]*\.)*?)({attributes})\.(?!(?:weight|bias)$)([^.]+)((?:\..*)?)")
+    pattern = re.compile(rf"{_OWNER}({attributes})\.(?!(?:weight|bias)$)([^.]+)(\..*)?")
+    parsed = {}
+    for name in names:
+        if match := _UNNAMED.fullmatch(name):
+            parsed[name] = AdapterName(match[1], match[2], DEFAULT, match[3] or "", name[match.end(1) :])
+        elif match := pattern.fullmatch(name):
+            parsed[name] = AdapterName(match[1], match[2], match[3], match[4] or "", name[match.end(1) :])
+
+    # What layers share may be kept by kind of layer first, as in FRoD's `frod_V.q_proj.default`.
+    in_layers = {each.adapter for each in parsed.values() if not each.owner.endswith(TUNER_PREFIX)}
+    for name, each in parsed.items():
+        if each.adapter not in in_layers and each.rest[1:] in in_layers:
+            parsed[name] = replace(each, adapter=each.rest[1:], rest="")
+    return parsed
 
 
-def parse(name: str, pattern: re.Pattern[str]) -> AdapterName | None:
-    match = pattern.fullmatch(name)
-    if match is None or (match[2] == "prompt_encoder" and not _PROMPT_WEIGHTS.match(match[4])):  # SAM has its own
-        return None
-    return AdapterName(*match.groups())
+def usual_wrappers(names: Collection[str]) -> dict[str, str]:
+    """Each of `names` as it would be if adaption prompts and X-LoRA wrapped a model as other methods do."""
+    matches = [match for match in map(_UNNAMED.fullmatch, names) if match]
+    moves = {f"{match[1]}model.": f"{match[1]}base_layer." for match in matches if match[2] == "adaption_gate"}
+    moves |= {f"{match[1]}lora_model.": match[1] for match in matches if match[2] == "internal_xlora_classifier"}
+
+    def moved(name: str) -> str:
+        return next((new + name.removeprefix(old) for old, new in moves.items() if name.startswith(old)), name)
+
+    return {name: moved(name) for name in names}
 
 
 def unwrapped(name: str) -> str:
