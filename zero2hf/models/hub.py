@@ -1,4 +1,4 @@
-"""A folder or a Hub id, as a folder."""
+"""A folder or a Hub id, as a folder. An id may be followed by a subfolder: `org/name/transformer`."""
 
 from __future__ import annotations
 
@@ -10,11 +10,23 @@ from zero2hf.containers.hf_weights import MODEL_ENTRIES, find_entry
 from zero2hf.errors import ModelError
 from zero2hf.filesystems.files import absolute, is_dir, is_file
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_WEIGHTS = (
-    ("model*.safetensors", "model.safetensors.index.json"),
-    ("pytorch_model*.bin", "pytorch_model.bin.*"),
-)
+_HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*(?:/\w[\w.-]*)?)(?P<subfolder>(?:/\w[\w.-]*)*)")
+# One format at a time. diffusers keeps variants such as `.fp16` beside its weights, so its patterns are narrow.
+_WEIGHTS = [
+    (
+        f"{stem}*.{suffix}",
+        f"{stem}.{suffix}.index.json",
+        *(
+            f"diffusion_pytorch_model{end}"
+            for end in (f".{suffix}", f"-?????-of-?????.{suffix}", f".{suffix}.index.json")
+        ),
+    )
+    for stem, suffix in (("model", "safetensors"), ("pytorch_model", "bin"))
+]
+
+
+def is_id(name: str) -> bool:
+    return _HUB_ID.fullmatch(name) is not None
 
 
 def local_folder(name: str) -> Path | None:
@@ -24,17 +36,34 @@ def local_folder(name: str) -> Path | None:
     return path if is_dir(path) else None
 
 
+def _split(name: str) -> tuple[str, str]:
+    """The repository, and the subfolder as a prefix of its files' names."""
+    match = _HUB_ID.fullmatch(name)
+    assert match
+    return match["repository"], f"{match['subfolder']}/".removeprefix("/")
+
+
 def cached_folder(name: str, revision: str | None) -> Path | None:
     """What is on this machine of a Hub model, without asking the Hub."""
-    if not _HUB_ID.fullmatch(name):
+    if not is_id(name):
         return None
     from huggingface_hub import try_to_load_from_cache
 
-    try:
-        found = try_to_load_from_cache(name, "config.json", revision=revision)
-    except (OSError, ValueError):
-        return None
-    return Path(found).parent if isinstance(found, str) else None
+    repository, subfolder = _split(name)
+    for config in ("config.json", "model_index.json"):
+        try:
+            found = try_to_load_from_cache(repository, subfolder + config, revision=revision)
+        except (OSError, ValueError):
+            return None
+        if isinstance(found, str):
+            return Path(found).parent
+    return None
+
+
+def cached_commit(name: str, revision: str | None) -> str | None:
+    """The commit that `revision` stood for when this machine last loaded the model."""
+    folder = cached_folder(name, revision)
+    return (folder, *folder.parents)[_split(name)[1].count("/")].name if folder else None
 
 
 def config_file(name: str, beside: Sequence[str] = ()) -> Path:
@@ -43,24 +72,32 @@ def config_file(name: str, beside: Sequence[str] = ()) -> Path:
     return path if is_file(path) else fetch_folder(name, ["config.json", *beside], False) / "config.json"
 
 
-def fetch_folder(name: str, files: Sequence[str], weights: bool, revision: str | None = None) -> Path:
-    """Downloads only `files`, and of the weights one format."""
-    if folder := local_folder(name):
-        return folder
-    if not _HUB_ID.fullmatch(name):
-        raise ModelError(f"{name} does not exist. Give the model's folder or its Hub id with --base or --config.")
+def _download(name: str, files: Sequence[str], weights: bool, revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
 
+    repository, subfolder = _split(name)
+    for of_weights in _WEIGHTS if weights else [()]:
+        patterns = [subfolder + pattern for pattern in (*files, *of_weights)]
+        folder = Path(snapshot_download(repository, revision=revision, allow_patterns=patterns), subfolder)
+        if is_dir(folder) and find_entry(folder, MODEL_ENTRIES):
+            break
+    return folder
+
+
+def fetch_folder(name: str, files: Sequence[str], weights: bool, revision: str | None = None) -> Path:
+    """Downloads only `files`, and of the weights one format. Offline, what `from_pretrained` cached is enough."""
+    if folder := local_folder(name):
+        return folder
+    if not is_id(name):
+        raise ModelError(f"{name} does not exist. Give the model's folder or its Hub id with --base or --config.")
     try:
-        for patterns in _WEIGHTS if weights else ((),):
-            folder = Path(snapshot_download(name, revision=revision, allow_patterns=[*files, *patterns]))
-            if find_entry(folder, MODEL_ENTRIES):
-                break
+        return _download(name, files, weights, revision)
     except Exception as error:
+        cached = cached_folder(name, revision)
+        if cached and (not weights or find_entry(cached, MODEL_ENTRIES)):
+            return cached
         reason = (str(error).strip() or repr(error)).splitlines()[0][:200]
         raise ModelError(
             f"{name} is no folder, and the Hub does not serve it: {reason} "
             "Give the model's folder or its Hub id with --base or --config."
         ) from error
-    assert folder is not None
-    return folder
