@@ -7,9 +7,8 @@ from collections.abc import Callable
 from zero2hf.core.checkpoint import Role, Weights
 from zero2hf.engine.compare import same_values, share_differing
 from zero2hf.errors import ModelError
+from zero2hf.libraries.skeleton import Skeleton
 from zero2hf.libraries.transformers import config as config_edits
-from zero2hf.libraries.transformers import internals
-from zero2hf.libraries.transformers.skeleton import Skeleton
 from zero2hf.models.matching.match import Fit
 from zero2hf.models.matching.prefix import layer_pattern
 from zero2hf.models.model_folders import Base
@@ -26,7 +25,7 @@ def load_base(skeleton: Skeleton, base: Base) -> Named:
     patterns = set(map(layer_pattern, skeleton.shapes))
     for name in base.tensors:
         beyond = skeleton.target(name) is None and not skeleton.ignores(name)
-        if beyond and layer_pattern(skeleton.conversions.renamed(name)) in patterns:
+        if beyond and layer_pattern(skeleton.renamed(name)) in patterns:
             raise ModelError(f"{base.folder} holds {name}, so it is deeper than the trained model. {_RIGHT_BASE}")
     tensors = skeleton.load(base.tensors)
     _tie_equals(skeleton, tensors)
@@ -112,7 +111,7 @@ def follow_ties(skeleton: Skeleton, tensors: Named, notes: Notes) -> Skeleton:
     if not broken(untied) and not skeleton.tie_changes_forward and untied.shapes.keys() == skeleton.shapes.keys():
         notes.remark(f"{' and '.join(ties[0])} differ, so the config no longer ties them.")
         return untied
-    if internals.CONVERTS_ON_LOAD:  # this release leaves untied what it finds to differ
+    if skeleton.loads_ties_apart:
         return skeleton
     raise ModelError(
         f"{' and '.join(ties[0])} differ, but {skeleton.name} always ties them in this release of transformers. "
@@ -122,7 +121,7 @@ def follow_ties(skeleton: Skeleton, tensors: Named, notes: Notes) -> Skeleton:
 
 def _is_attached(name: str, skeleton: Skeleton) -> bool:
     """Whether a stray belongs to a module that was added beside the model's own, not inside one."""
-    inner = name.removeprefix(f"{skeleton.model.base_model_prefix}.")
+    inner = name.removeprefix(skeleton.backbone_prefix)
     owner = skeleton.model if inner == name else skeleton.model.base_model
     return not hasattr(owner, inner.partition(".")[0])
 

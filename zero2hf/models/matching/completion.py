@@ -21,7 +21,7 @@ from zero2hf.tensors import DType, LazyTensor
 from zero2hf.text import count, some
 
 if TYPE_CHECKING:
-    from zero2hf.libraries.transformers.skeleton import Skeleton
+    from zero2hf.libraries.skeleton import Skeleton
     from zero2hf.models.matching.match import Fit
 
 
@@ -55,7 +55,7 @@ def _patch_before_fusing(
     patches: dict[str, Patch], fit: Fit, own: dict[str, LazyTensor], base: Base | None, adapter: AdapterParts
 ) -> Base | None:
     """An adapter trained under transformers 4 sits on single experts, which this release fuses as it loads."""
-    renamed = fit.skeleton.conversions.renamed
+    renamed = fit.skeleton.renamed
     from_base = dict(base.tensors) if base else {}
     base_names = {renamed(name): name for name in from_base} if patches else {}
     for name, patch in patches.items():

@@ -8,8 +8,8 @@ from itertools import permutations
 
 from zero2hf.core.checkpoint import Role
 from zero2hf.errors import ModelError
+from zero2hf.libraries.skeleton import Skeleton
 from zero2hf.libraries.transformers import config as config_edits
-from zero2hf.libraries.transformers.skeleton import Skeleton
 from zero2hf.models.training_names import SplitWeights
 from zero2hf.notes import Notes
 from zero2hf.tensors import LazyTensor, Shape
@@ -27,7 +27,7 @@ class Fit:
         self.direct: dict[str, str] = {}  # training name to the model's
         self.converted: list[str] = []  # named as another release of transformers would
         self.strays: list[str] = []
-        shapes, backbone = self.skeleton.shapes, f"{self.skeleton.model.base_model_prefix}."
+        shapes, backbone = self.skeleton.shapes, self.skeleton.backbone_prefix
         taken = {None, *self.parts.base.keys() & shapes}
         for name, weight in self.parts.base.items():
             # A trained backbone lacks the prefix that it has inside a model with a head.
@@ -48,17 +48,15 @@ class Fit:
     def model_name(self, name: str) -> str | None:
         """For a training name that is one whole tensor of the model."""
         renamed = self.direct.get(name) or (name if name in self.skeleton.shapes else None)
-        renamed = renamed or self.skeleton.conversions.renamed(name)
+        renamed = renamed or self.skeleton.renamed(name)
         return renamed if renamed in self.skeleton.shapes else None
 
     def _holds(self, module: str) -> bool:
         """Whether an adapter on `module` finds it when loaded: under that name, or one that PEFT converts."""
         if module in self.skeleton.modules:
             return True
-        target, backbone = self.skeleton.target(f"{module}.weight"), self.skeleton.model.base_model_prefix
-        return target is not None and target.removeprefix(f"{backbone}.") != f"{module}.weight".removeprefix(
-            f"{backbone}."
-        )
+        target, backbone = self.skeleton.target(f"{module}.weight"), self.skeleton.backbone_prefix
+        return target is not None and target.removeprefix(backbone) != f"{module}.weight".removeprefix(backbone)
 
     def has_own_names(self, modules: Collection[str]) -> bool:
         """Whether this release of transformers names the model, and `modules` in it, as training did."""
@@ -131,7 +129,7 @@ def resize(fit: Fit, notes: Notes) -> Fit:
         if old == skeleton.vocabulary:
             document, resized = config_edits.with_vocabulary(document, old, new), True
             remarks.append(f"The vocabulary was resized in training: the config now says {new}, not {old}.")
-        elif old == skeleton.model.config.num_labels and "Classification" in skeleton.name:
+        elif old == skeleton.labels:
             document = config_edits.with_labels(document, new)
             remarks.append(f"The head has {new} labels, not {old}: the config now says so, with stock names.")
     if remarks:

@@ -9,7 +9,7 @@ from typing import Any
 from zero2hf.core.checkpoint import Checkpoint
 from zero2hf.core.model import Document
 from zero2hf.errors import ModelError
-from zero2hf.libraries.skeleton import Classes
+from zero2hf.libraries.skeleton import Classes, Skeleton
 from zero2hf.models.matching.match import Fit, resize
 from zero2hf.models.matching.prefix import match_prefix, usual_prefix, wrapped_by_peft
 from zero2hf.models.training_names import TrainingNames
@@ -39,7 +39,7 @@ class Chooser:
     def __init__(self, checkpoint: Checkpoint, names: TrainingNames, prefix: str | None, notes: Notes) -> None:
         self._checkpoint, self._names, self._prefix, self._notes = checkpoint, names, prefix, notes
 
-    def _try(self, skeleton: Any) -> Fit:
+    def _try(self, skeleton: Skeleton) -> Fit:
         names, trainer = self._names, self._checkpoint.location.trainer
         # An adapter's keys are relative to what PEFT wrapped, so that and nothing else is the model.
         prefix = names.peft_root() or wrapped_by_peft(
