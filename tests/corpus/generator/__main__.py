@@ -14,13 +14,13 @@ from .cpu import deepspeed  # isort: split
 
 import transformers
 
-from . import cases, extra_cases
+from . import cases, extra_cases, run_cases
 from .build import build
 from .case import CURRENT, Case
 from .describe import judge
 from .forks import in_forks
 
-SETS = {"zero": cases.CASES, "zero-extra": extra_cases.CASES}
+SETS = {"zero": cases.CASES, "zero-extra": extra_cases.CASES, "zero-runs": run_cases.CASES}
 
 
 def unmet_need(case: Case) -> str | None:

@@ -21,6 +21,9 @@ SCRATCH_FOLDERS = ("run", "swap")
 LAYOUTS: dict[str, Callable[[Case], None]] = {
     "engine": engines.run_engine,
     "universal": engines.run_engine,
+    "resumed": engines.run_resumed,
+    "skipping": engines.run_skipping,
+    "ulysses": engines.run_ulysses,
     "mics": engines.run_mics,
     "nvme": engines.run_nvme,
     "moe": engines.run_moe,

@@ -22,16 +22,16 @@ from .truth import read_truth
 NVME_SHIM = "the smallest tensor that DeepSpeed swaps to disk is lowered from 1 MiB to aio's block_size"
 
 
-def start_engine(case: Case, module: nn.Module) -> Any:
+def start_engine(case: Case, module: nn.Module, **options: Any) -> Any:
     optimizer = None if "optimizer" in case.config else make_optimizer(case, module)
     parameters = None if optimizer else module.parameters()
     return deepspeed.initialize(
-        model=module, optimizer=optimizer, model_parameters=parameters, config_params=case.ds_config()
+        model=module, optimizer=optimizer, model_parameters=parameters, config_params=case.ds_config(), **options
     )[0]
 
 
 def train(case: Case, engine: Any) -> Any:
-    for step in range(1, STEPS + 1):
+    for step in range(engine.global_steps + 1, STEPS + 1):
         engine.backward(engine(**case.batch(step))["loss"])
         engine.step()
         if step in case.save_steps:
@@ -45,6 +45,31 @@ def train_engine(case: Case, module: nn.Module) -> Any:
 
 def run_engine(case: Case) -> None:
     read_truth(train_engine(case, trainable_model(case))).write()
+
+
+def run_resumed(case: Case) -> None:
+    first = start_engine(case, trainable_model(case))
+    first.backward(first(**case.batch(1))["loss"])
+    first.step()
+    first.save_checkpoint("checkpoint")
+    engine = start_engine(case, trainable_model(case))
+    engine.load_checkpoint("checkpoint", load_optimizer_states=False)
+    read_truth(train(case, engine)).write()
+
+
+def run_skipping(case: Case) -> None:
+    engine = start_engine(case, trainable_model(case))
+    engine.backward(engine(**case.batch(1))["loss"] * torch.inf)
+    engine.step()
+    assert engine.skipped_steps == 1
+    read_truth(train(case, engine)).write()
+
+
+def run_ulysses(case: Case) -> None:
+    """With the mpu that `UlyssesSPAttentionHF.register_with_transformers` returns. It names the files."""
+    mpu = importlib.import_module("deepspeed.runtime.sequence_parallel.parallel_state_sp")
+    mpu.initialize_sequence_parallel(case.config["sequence_parallel_size"])
+    read_truth(train(case, start_engine(case, trainable_model(case), mpu=mpu))).write()
 
 
 def run_mics(case: Case) -> None:

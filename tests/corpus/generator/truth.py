@@ -102,7 +102,7 @@ class Truth:
 
 def read_truth(engine: Any) -> Truth:
     """Every rank calls this. Each master must round to the weight the model really uses."""
-    assert engine.global_steps > 0 and engine.skipped_steps == 0
+    assert engine.global_steps > engine.skipped_steps
     truth, first_names = Truth(), {}
     # Not the module's own method: TRL's value head wrapper renames and drops entries in it.
     for name, tensor in nn.Module.state_dict(engine.module, keep_vars=True).items():

@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from zero2hf.containers.pickles.records import as_int, as_list, as_mapping, as_named
 from zero2hf.containers.torch_records import as_shape
 from zero2hf.core.checkpoint import Role, ShapeOf, Weights
+from zero2hf.engine.blocks import storages_of
+from zero2hf.engine.compare import same_bits, same_values
+from zero2hf.engine.reader import Reader
 from zero2hf.errors import CheckpointError
 from zero2hf.filesystems.files import blaming
 from zero2hf.formats.deepspeed.read.states import ModelState
-from zero2hf.tensors import LazyTensor, RowWise, contiguous_strides, join, strided
+from zero2hf.tensors import LazyTensor, RowWise, cast, contiguous_strides, join, strided
+from zero2hf.text import some
 
 # Projections that hold several matrices, each of which AutoTP cuts on its own, and Yuan's, which it
 # permutes. Joined end to end they would have the right shape and wrong values.
 _FUSED = re.compile(r"qkv|query_key_value|Wqkv|W_pack|c_attn|gate_up|dense_h_to_4h|in_proj|lf_gate")
+_SAMPLE = 2**16
+
+_Replicas = list[tuple[LazyTensor, LazyTensor]]  # the values that are exported, and another rank's copy of them
 
 
 def _unescape(pattern: str) -> str:
@@ -25,7 +33,7 @@ def _unescape(pattern: str) -> str:
     return re.sub(r"\\(.)", r"\1", pattern.removeprefix("^").removesuffix("$"))
 
 
-def _by_map(entry: Any, shards: Sequence[LazyTensor]) -> LazyTensor:
+def _by_map(entry: Any, shards: Sequence[LazyTensor], replicas: _Replicas) -> LazyTensor:
     """Rebuild a tensor from the affine map's pieces, which must be slabs along one axis."""
     whole = as_shape(as_mapping(entry)["logical_shape"])
     dense = contiguous_strides(whole)
@@ -41,8 +49,8 @@ def _by_map(entry: Any, shards: Sequence[LazyTensor]) -> LazyTensor:
             slab = strided(shard, as_shape(piece["shape"]), list(map(as_int, as_list(strides))), as_int(offset))
             if (scale := float(piece.get("scale", 1))) != 1:
                 slab = RowWise(slab, lambda rows, _, scale=scale: rows.div_(scale))
-            if slab.numel:
-                slabs.setdefault(as_int(start), slab)  # of replicas, the first rank's
+            if slab.numel and slabs.setdefault(as_int(start), slab) is not slab:
+                replicas.append((slabs[start], slab))
     first = slabs[0]
     axis = next((axis for axis, size in enumerate(whole) if first.shape[axis] != size), None)
     if axis is None and len(slabs) == 1:
@@ -58,11 +66,14 @@ def _by_map(entry: Any, shards: Sequence[LazyTensor]) -> LazyTensor:
     return joined
 
 
-def _by_shape(name: str, shards: Sequence[LazyTensor], shape_of: ShapeOf, model: ModelState) -> LazyTensor:
+def _by_shape(
+    name: str, shards: Sequence[LazyTensor], shape_of: ShapeOf, model: ModelState, replicas: _Replicas
+) -> LazyTensor:
     whole = shape_of(name)
     problem = "there is no model to compare shapes with. Pass --config"
     if whole is not None:
         if all(shard.shape == whole for shard in shards):
+            replicas += [(shards[0], shard) for shard in shards[1:]]
             return shards[0]
         problem = f"the model's shape {whole} does not settle it. Check --config"
         for axis in range(len(whole)):
@@ -75,7 +86,36 @@ def _by_shape(name: str, shards: Sequence[LazyTensor], shape_of: ShapeOf, model:
     raise CheckpointError(f"{model.file.path} does not record how {name} was cut between ranks, and {problem}.")
 
 
-def join_parts(parts: Sequence[Weights], model: ModelState, shape_of: ShapeOf | None) -> Weights:
+def _are_equal(first: LazyTensor, other: LazyTensor, reader: Reader) -> bool:
+    """Where CRCs guard against damage, a sample is enough to show drift."""
+    if first.shape != other.shape or not first.numel:
+        return first.shape == other.shape
+    if any(storage.crc is None for storage in storages_of([first, other])):
+        return same_values(first, other)
+    start = max(0, (first.numel - _SAMPLE) // 2)
+    return same_bits(first, other, start, min(start + _SAMPLE, first.numel), reader)
+
+
+def _require_equal_replicas(replicas: Mapping[str, _Replicas], weights: Weights, model: ModelState) -> None:
+    """They are compared in the dtype that training computed with."""
+    differing: dict[str, list[LazyTensor]] = {}
+    with Reader(checksums=False) as reader:
+        for name, pairs in replicas.items():
+            dtype = weights[name].dtype
+            for first, other in pairs:
+                if not _are_equal(cast(first, dtype), cast(other, dtype), reader):
+                    differing[name] = [first, other]
+    if differing:
+        with Reader() as reader:  # damage has a message of its own
+            reader.check([s for s in storages_of(chain(*differing.values())) if s.crc is not None])
+        raise CheckpointError(
+            f"The tensor-parallel ranks in {model.file.path.parent} hold different values of {some(differing)}, "
+            "which they should share, so no single model equals the trained one. Restore any damaged file; if "
+            "the ranks drifted apart in training, train with DeepSpeed 0.20 or later, which keeps them equal."
+        )
+
+
+def join_parts(parts: Sequence[Weights], model: ModelState, shape_of: ShapeOf | None, by_value: bool) -> Weights:
     """Without `shape_of`, a tensor whose cut is not recorded is reported as the first rank's shard."""
     with blaming(model.file.path):
         info = as_mapping(model.root.get("universal_checkpoint_info"))
@@ -88,6 +128,7 @@ def join_parts(parts: Sequence[Weights], model: ModelState, shape_of: ShapeOf | 
             "Megatron-DeepSpeed and other hand-made splits are not supported: use their own converter."
         )
     joined: Weights = {}
+    replicas: dict[str, _Replicas] = {name: [] for name in parts[0]}
     for name, weight in parts[0].items():
         shards = [tensor for part in parts if (tensor := part[name].tensor) is not None]
         tensor = shards[0] if len(shards) == len(parts) else None
@@ -101,13 +142,15 @@ def join_parts(parts: Sequence[Weights], model: ModelState, shape_of: ShapeOf | 
         elif name in maps:
             with blaming(model.file.path):
                 try:
-                    tensor = _by_map(maps[name], shards)
+                    tensor = _by_map(maps[name], shards, replicas[name])
                 except ValueError as error:
                     raise CheckpointError(
                         f"{model.file.path} records a cut of {name} that is not supported: {error}. "
                         "Convert it with DeepSpeed's ds_to_universal first."
                     ) from error
         elif shape_of and not (weight.role is Role.BUFFER and shape_of(name) is None):
-            tensor = _by_shape(name, shards, shape_of, model)
+            tensor = _by_shape(name, shards, shape_of, model, replicas[name])
         joined[name] = replace(weight, tensor=tensor)
+    if by_value:
+        _require_equal_replicas(replicas, joined, model)
     return {name: replace(w, tensor=joined[w.tied_to or name].tensor) for name, w in joined.items()}

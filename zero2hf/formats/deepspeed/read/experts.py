@@ -158,6 +158,24 @@ class Experts:
                 united |= {self._global_name(name, place): share[name] for place, share in enumerate(shares)}
         return united
 
+    def local_copies(self, expert_rank: int) -> dict[str, LazyTensor]:
+        """AutoEP's stacked tensors as one expert rank holds them."""
+        return {
+            name: take(tensor, 0, block.placement[expert_rank % len(block.placement)])
+            for name, tensor in self.copies.items()
+            if (block := self._block_of(name))
+        }
+
+    def unite_stacked(self, by_rank: Sequence[Mapping[str, LazyTensor]]) -> dict[str, LazyTensor]:
+        """Those of AutoEP's stacked tensors of which `by_rank` has every expert rank's share."""
+        united: dict[str, LazyTensor] = {}
+        for name in self.copies:
+            if block := self._block_of(name):
+                shares = [{name: held[name]} for held in by_rank[: len(block.placement)] if name in held]
+                if len(shares) == len(block.placement):
+                    united |= self.unite(shares)
+        return united
+
     def router_aliases(self, names: Sequence[str]) -> dict[str, str]:
         """AutoEP registers its router under the original's name too, and records that nowhere."""
         known = set(names)

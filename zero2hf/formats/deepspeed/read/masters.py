@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from zero2hf.engine.blocks import storages_of
 from zero2hf.errors import CheckpointError
 from zero2hf.filesystems.files import blaming
 from zero2hf.formats.deepspeed.read import partitions
+from zero2hf.formats.deepspeed.read.consistency import require_agreement
 from zero2hf.formats.deepspeed.read.copies import Probe
 from zero2hf.formats.deepspeed.read.experts import Experts
-from zero2hf.formats.deepspeed.read.rank_set import require_agreement
 from zero2hf.formats.deepspeed.read.states import ModelState, OptimizerState
 from zero2hf.tensors import LazyTensor, Shape, SourceFile, narrow, reshape
 
@@ -29,6 +29,12 @@ class Masters:
                 flat = reshape(copies[name], (copies[name].numel,))
                 yield Probe(name, file, values, narrow(flat, 0, start, values.numel))
 
+    @staticmethod
+    def of_whole(tensors: dict[str, LazyTensor]) -> Masters:
+        """Masters that are not partitioned, as at stage 0 and in a universal checkpoint."""
+        flats = {name: reshape(tensor, (tensor.numel,)) for name, tensor in tensors.items() if tensor.numel}
+        return Masters(dict(tensors), [(name, storages_of([flat])[0].file, 0, flat) for name, flat in flats.items()])
+
 
 @contextmanager
 def naming_the_rank(paths: Sequence[Path], model: Path) -> Iterator[None]:
@@ -42,26 +48,6 @@ def naming_the_rank(paths: Sequence[Path], model: Path) -> Iterator[None]:
             ) from error
 
 
-def _regroup(shapes: Mapping[str, Shape], optimizers: Sequence[OptimizerState]) -> list[dict[str, Shape]]:
-    """Before 0.5.4 the groups' boundaries were not recorded; they fall where each group's length is used up."""
-    groups, remaining = [], list(shapes.items())
-    for group in range(len(optimizers[0].partition_counts)):
-        lengths = [state.master(group, rank, (), 0).numel for rank, state in enumerate(optimizers)]
-        striped = optimizers[0].stage == 3
-        room, members = lengths[0] if striped else sum(lengths), {}
-        while remaining:
-            name, shape = remaining[0]
-            size = partitions.striped_length({name: shape}, len(lengths)) if striped else math.prod(shape)
-            if size > room:
-                break
-            room -= size
-            members[name] = remaining.pop(0)[1]
-        groups.append(members)
-    if remaining:
-        raise ValueError("its parameters outnumber the optimizer's")
-    return groups
-
-
 def read_masters(
     model: ModelState,
     groups: Sequence[dict[str, Shape]],
@@ -70,9 +56,6 @@ def read_masters(
     folders: Sequence[Path],
 ) -> Masters:
     first = optimizers[0]
-    if len(groups) == 1 < len(first.partition_counts) and first.groups:
-        with blaming(first.file.path):
-            groups = _regroup(groups[0], optimizers)
     counts = ((model.file.path, len(groups)), (first.file.path, len(first.partition_counts)))
     require_agreement("the number of parameter groups", counts)
 

@@ -37,8 +37,11 @@ class Module:
 
     def first_names(self) -> list[str]:
         """One name for each parameter."""
-        firsts = {self.identities.get(name, name): name for name in reversed(self.tensors)}
-        return [name for name in reversed(firsts.values()) if name not in self.buffers]
+        firsts: dict[Hashable, str] = {}
+        for name in self.tensors:
+            if name not in self.buffers and self.shared.get(name) not in self.tensors:
+                firsts.setdefault(self.identities.get(name, name), name)
+        return list(firsts.values())
 
     def renamed_like(self, parameters: Collection[str]) -> Module:
         """Put back what a wrapper's `state_dict` drops from its parameters' names, as TRL's value head does."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
@@ -26,6 +27,9 @@ class FileKind(Enum):
     EXPERT = r"(?:layer_(?P<layer>\d+)_)?expert_(?P<expert>\d+)_mp_rank_(?P<part>\d+)_model_states"
     EXPERT_OPTIMIZER = r"expp_rank_(?P<rank>\d+)_mp_rank_(?P<part>\d+)_optim_states"
     LAYER = r"layer_(?P<layer>\d+)(?:-model_(?P<part>\d+))?-model_states"
+
+
+_BY_RANK = (FileKind.RANK_MODEL, FileKind.OPTIMIZER, FileKind.EXPERT_OPTIMIZER)
 
 
 class Slot(NamedTuple):
@@ -54,25 +58,48 @@ def is_tag_folder(folder: Path) -> bool:
     return is_dir(folder) and any(map(rank_file_kind, list_folder(folder)))
 
 
+def _is_ulysses(found: Sequence[tuple[Slot, Path]]) -> bool:
+    """Whether `mp_rank` in the names is the sequence-parallel rank, as under Ulysses in DeepSpeed 0.18 and 0.19.
+
+    It is then the data-parallel rank modulo some size, and the model is not split.
+    """
+    numbered = [slot for slot, _ in found if slot.kind in _BY_RANK]
+    models = [path.parent for slot, path in found if slot.kind is FileKind.MODEL]
+    largest = max((slot.part for slot in numbered), default=0)
+    size = math.gcd(*(slot.rank - slot.part for slot in numbered))  # 0 if there is one sequence-parallel group
+    return largest > 0 and not 0 < size <= largest and len(set(models)) == len(models)
+
+
 @dataclass(frozen=True)
 class RankFiles:
     folders: Sequence[Path]
     paths: dict[Slot, list[Path]]  # several where folders overlap
+    ulysses: bool = False  # every slot's `part` is then 0, whatever its file's name says
 
     @staticmethod
     def find(folders: Iterable[Path]) -> RankFiles:
         distinct = list({real_path(folder): folder for folder in folders}.values())
+        found = [
+            (slot, folder / name)
+            for folder in distinct
+            for name in list_folder(folder)
+            if name.endswith(".pt") and (slot := slot_of(name.removesuffix(".pt")))
+        ]
+        ulysses = _is_ulysses(found)
         paths: dict[Slot, list[Path]] = {}
-        for folder in distinct:
-            for name in list_folder(folder):
-                if name.endswith(".pt") and (slot := slot_of(name.removesuffix(".pt"))):
-                    if any(path.parent == folder for path in paths.get(slot, ())):
-                        raise CheckpointError(
-                            f"{folder / name} and {paths[slot][-1].name} are the same rank of two different "
-                            "saves. Move the files of the older save away."
-                        )
-                    paths.setdefault(slot, []).append(folder / name)
-        return RankFiles(distinct, dict(sorted(paths.items(), key=lambda item: (item[0].kind.name, item[0][1:]))))
+        for slot, path in found:
+            copies = paths.setdefault(slot._replace(part=0) if ulysses else slot, [])
+            if copies and copies[-1].parent == path.parent:
+                raise CheckpointError(
+                    f"{path} and {copies[-1].name} are the same rank of two different saves. "
+                    "Move the files of the older save away."
+                )
+            copies.append(path)
+        order = sorted(paths, key=lambda slot: (slot.kind.name, slot[1:]))
+        return RankFiles(distinct, {slot: paths[slot] for slot in order}, ulysses)
+
+    def without(self, kind: FileKind) -> RankFiles:
+        return replace(self, paths={slot: paths for slot, paths in self.paths.items() if slot.kind is not kind})
 
     def slots(self, kind: FileKind, part: int | None = None) -> list[Slot]:
         return [slot for slot in self.paths if slot.kind is kind and part in (None, slot.part)]
@@ -106,7 +133,7 @@ class RankFiles:
     def _name(self, kind: FileKind, part: int, rank: int) -> str:
         if kind is FileKind.MODEL:
             return f"mp_rank_{part:02}_model_states.pt"
-        stem = f"zero_pp_rank_{rank}_mp_rank_{part:02}"
+        stem = f"zero_pp_rank_{rank}_mp_rank_" + ("*" if self.ulysses else f"{part:02}")
         if kind is FileKind.RANK_MODEL:
             return f"{stem}_model_states.pt"
         in_bf16 = any(self.paths[slot][0].name.startswith("bf16_") for slot in self.slots(kind))

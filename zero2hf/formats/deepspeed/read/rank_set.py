@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 from zero2hf.containers.pickles.cache import AlikePickles, PickleCache
 from zero2hf.containers.pickles.records import as_mapping, scalar
@@ -14,34 +13,14 @@ from zero2hf.containers.torch_file import STORAGE_FOLDER, TorchFile, read_torch_
 from zero2hf.engine.pool import map_in_order
 from zero2hf.errors import CheckpointError
 from zero2hf.filesystems.files import blaming
+from zero2hf.formats.deepspeed.read.consistency import MIXED, SHARED_FACTS, require_agreement, require_same_run
 from zero2hf.formats.deepspeed.read.rank_files import FileKind, RankFiles, Slot, slot_of
 from zero2hf.formats.deepspeed.read.states import ModelState, OptimizerState
 from zero2hf.text import some
 
-_MIXED = "They are not from the same save: restore the right file, or use another step."
-_SHARED_FACTS: dict[str, Callable[[OptimizerState], Hashable]] = {
-    "the ZeRO stage": lambda state: state.stage or 0,
-    "the number of ranks": lambda state: max(state.partition_counts),
-    "the optimizer's step": lambda state: state.updates,
-    "the DeepSpeed release": lambda state: state.release,
-}
 
-
-def require_agreement(what: str, values: Iterable[tuple[Path, Hashable]], show: bool = True) -> None:
-    """Name the files that differ from the majority. `None` abstains."""
-    known = [(path, value) for path, value in values if value is not None and value == value]  # NaN too
-    if len(tally := Counter(value for _, value in known)) > 1:
-        usual = tally.most_common(1)[0][0]
-        witness = next(path for path, value in known if value == usual)
-        odd = [(path, value) for path, value in known if value != usual]
-        detail = f" ({odd[0][1]} against {usual})" if show else ""
-        raise CheckpointError(
-            f"{some(path for path, _ in odd)} and {witness.name} disagree on {what}{detail}. {_MIXED}"
-        )
-
-
-def _require_own_name(slot: Slot, file: TorchFile) -> None:
-    if slot_of(file.saved_as or "") not in (None, slot):
+def _require_own_name(file: TorchFile) -> None:
+    if slot_of(file.saved_as or "") not in (None, slot_of(file.path.stem)):
         raise CheckpointError(
             f"{file.path} was saved as {file.saved_as}.pt, so files were swapped or renamed. "
             "Give each its own name back."
@@ -71,7 +50,7 @@ class RankSet:
         self.files = {slot: files[0] for slot, files in copies.items() if files}
         self._optimizers = {slot: self._optimizers[slot] for slot in self.files if slot in self._optimizers}
         states = list(self._optimizers.values())
-        for what, fact in _SHARED_FACTS.items():
+        for what, fact in SHARED_FACTS.items():
             with self._checking():
                 require_agreement(what, ((state.file.path, fact(state)) for state in states))
         self.model_kind = FileKind.RANK_MODEL if listing.slots(FileKind.RANK_MODEL) else FileKind.MODEL
@@ -101,7 +80,7 @@ class RankSet:
         for path in self.listing.paths[slot]:
             with self._checking():
                 files.append(read_torch_file(path, self._rank_cache if repeats else self._cache, lazily=repeats))
-                _require_own_name(slot, files[-1])
+                _require_own_name(files[-1])
         with self._checking():
             if slot.kind is not FileKind.MODEL:  # each node writes its own model file
                 contents = ((file.path, _content(file)) for file in files)
@@ -121,7 +100,7 @@ class RankSet:
             expected = FileKind.RANK_MODEL if states[0].stage == 3 else FileKind.MODEL
         other = FileKind.MODEL if expected is FileKind.RANK_MODEL else FileKind.RANK_MODEL
         if foreign := [self.files[slot].path for slot in self.listing.slots(other)]:
-            raise CheckpointError(f"{some(foreign)} is from another ZeRO stage than the files beside it. {_MIXED}")
+            raise CheckpointError(f"{some(foreign)} is from another ZeRO stage than the files beside it. {MIXED}")
         self.model_kind = expected
 
     @property
@@ -141,7 +120,7 @@ class RankSet:
         claimed = self.model(0).parts
         for slot, file in self.files.items():
             if slot.part >= claimed:
-                raise CheckpointError(f"{file.path} is beyond the {claimed} model-parallel ranks of its save. {_MIXED}")
+                raise CheckpointError(f"{file.path} is beyond the {claimed} model-parallel ranks of its save. {MIXED}")
         return claimed
 
     def model(self, part: int) -> ModelState:
@@ -163,12 +142,7 @@ class RankSet:
     def optimizers(self, part: int) -> list[OptimizerState]:
         slots = self.listing.require(FileKind.OPTIMIZER, part, self.count_ranks(part))
         states = [self._optimizers[slot] for slot in slots]
-        require_agreement("the parameter groups", ((s.file.path, s.partition_counts) for s in states))
-        require_agreement("the learning rate", ((s.file.path, s.learning_rate) for s in states))
-        require_agreement(
-            "the DeepSpeed release",
-            ((state.file.path, state.release) for state in (self.model(part), states[0])),
-        )
+        require_same_run(self.model(part), states)
         return states
 
     def rank_models(self, part: int) -> list[ModelState]:
@@ -184,3 +158,23 @@ class RankSet:
             said = ((file.path, outlines[key]) for key, file in zip(keys, files, strict=True))
             require_agreement("the names and shapes of the parameters", said, show=False)
         return [distinct[key].in_file(file) for key, file in zip(keys, files, strict=True)]
+
+
+def open_rank_set(listing: RankFiles, threads: int, use_masters: bool = True) -> RankSet:
+    """The files that a conversion needs. Below stage 3, the 16-bit copy does without sound optimizer files."""
+    try:
+        return RankSet(listing, threads)
+    except CheckpointError as error:
+        if listing.slots(FileKind.RANK_MODEL):
+            raise
+        try:
+            rest = RankSet(listing.without(FileKind.OPTIMIZER), threads)
+            for part in range(rest.count_parts()):
+                rest.model(part)
+        except CheckpointError:
+            raise error from None
+        if use_masters:
+            raise CheckpointError(
+                f"{error} Or pass --weights module, for the 16-bit copy in the model files."
+            ) from error
+        return rest

@@ -12,19 +12,19 @@ from zero2hf.core.location import Location
 from zero2hf.errors import CheckpointError
 from zero2hf.filesystems.files import damaged, is_dir
 from zero2hf.formats.deepspeed.read import autotp, pipeline
-from zero2hf.formats.deepspeed.read.copies import Probe
+from zero2hf.formats.deepspeed.read.consistency import require_same_step
+from zero2hf.formats.deepspeed.read.copies import AsTrained, Probe, check_copies
 from zero2hf.formats.deepspeed.read.experts import Experts, undo_autoep
 from zero2hf.formats.deepspeed.read.fragments import read_fragments
 from zero2hf.formats.deepspeed.read.masters import Masters, read_masters
 from zero2hf.formats.deepspeed.read.module import Module
 from zero2hf.formats.deepspeed.read.rank_files import UNIVERSAL_FOLDER, FileKind
 from zero2hf.formats.deepspeed.read.rank_set import RankSet
-from zero2hf.formats.deepspeed.read.stage0 import name_stage_0_masters, optimised_shapes
+from zero2hf.formats.deepspeed.read.stage0 import name_masters, optimized_shapes
 from zero2hf.formats.deepspeed.read.states import ModelState
 from zero2hf.formats.deepspeed.read.universal import read_universal
 from zero2hf.notes import Notes
 from zero2hf.tensors import FLOAT32, DType, LazyTensor
-from zero2hf.text import count
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +36,7 @@ class DeepSpeedCheckpoint(Checkpoint):
     torch_files: Sequence[TorchFile] = field(repr=False)
     probes: Sequence[Probe] = field(repr=False)
     masters_lost: bool  # it had masters, but no file that holds them is left
+    unnamed_masters: int = 0  # of stage 0; the 16-bit copy stands in for them
     expert_blocks: Sequence[str] = ()  # the modules that AutoEP replaced
 
     def with_model_names(self, weights: Weights, prefix: str, in_model: Callable[[str], bool]) -> Weights:
@@ -57,6 +58,7 @@ class DeepSpeedReader:
         self._refuse_unsupported()
         self._probes: list[Probe] = []
         self._expert_blocks: list[str] = []
+        self._unnamed_masters, self._cross_check = 0, False
 
     def _refuse_unsupported(self) -> None:
         combination = None
@@ -72,9 +74,16 @@ class DeepSpeedReader:
             )
 
     def read(
-        self, use_masters: bool = True, shape_of: ShapeOf | None = None, by_value: bool = True
+        self,
+        use_masters: bool = True,
+        shape_of: ShapeOf | None = None,
+        by_value: bool = True,
+        cross_check: bool = False,
     ) -> DeepSpeedCheckpoint:
-        """Without `by_value` no weight is read, so masters that only their values identify stay unused."""
+        """Without `by_value` no weight is read, so masters that only their values identify stay unused.
+
+        `cross_check` holds the masters against the 16-bit copy, or at stage 3 against the model files' step.
+        """
         if self.partitioned and not use_masters:
             raise CheckpointError(
                 f"{self.location.tag} is ZeRO stage 3, which keeps no 16-bit copy. Leave out --weights module."
@@ -83,6 +92,7 @@ class DeepSpeedReader:
         if masters_lost and self.partitioned:
             self.save.optimizers(0)  # says which files are missing
         use_masters = use_masters and not masters_lost
+        self._unnamed_masters, self._cross_check = 0, cross_check
         self._probes, files = [], list(self.save.files.values())
 
         whole: dict[str, LazyTensor] = {}
@@ -95,7 +105,7 @@ class DeepSpeedReader:
             weights = self._read_pipeline(use_masters, by_value)
         else:
             parts = [self._read_part(part, whole, use_masters, by_value) for part in range(self.parts)]
-            weights = parts[0] if self.parts == 1 else self._join(parts, whole, shape_of)
+            weights = parts[0] if self.parts == 1 else self._join(parts, whole, shape_of, by_value)
 
         stage = self._stage()
         excluded = stage >= 2 and bool(self.first.config) and self.first.root.get("frozen_param_shapes", {}) is None
@@ -115,19 +125,22 @@ class DeepSpeedReader:
             frozen_excluded=excluded,
             may_lack_frozen=excluded or stage < 2 or any(weight.tensor is None for weight in weights.values()),
             masters_lost=masters_lost,
+            unnamed_masters=self._unnamed_masters,
             expert_blocks=self._expert_blocks,
         )
 
-    def _join(self, parts: list[Weights], whole: dict[str, LazyTensor], shape_of: ShapeOf | None) -> Weights:
+    def _join(
+        self, parts: list[Weights], whole: dict[str, LazyTensor], shape_of: ShapeOf | None, by_value: bool
+    ) -> Weights:
         local = [{name: w for name, w in part.items() if (w.tied_to or name) not in whole} for part in parts]
-        return parts[0] | autotp.join_parts(local, self.first, shape_of)
+        return parts[0] | autotp.join_parts(local, self.first, shape_of, by_value)
 
     def _read_part(self, part: int, whole: dict[str, LazyTensor], use_masters: bool, by_value: bool) -> Weights:
         model = self.save.model(part)
         rank_models = self.save.rank_models(part) if self.partitioned else []
         experts = Experts(self.save, model, rank_models)
         self._expert_blocks = list(experts.blocks)
-        masters = Masters(whole)
+        masters = Masters.of_whole(whole)
         if use_masters and self.save.has_optimizers:
             masters = self._read_masters(part, experts, None)
         trained = None if model.groups is None else {name for group in model.groups for name in group}
@@ -136,19 +149,22 @@ class DeepSpeedReader:
         module.tensors |= experts.copies
         module.shared |= experts.router_aliases(list(module.tensors))
         if self.partitioned:
+            if self._cross_check and self.save.has_optimizers:
+                require_same_step(rank_models, self.save.optimizers(part))
             frozen = read_fragments(rank_models, experts, self.save.threads)
         else:
             frozen = {name: module.tensors.get(name) or model.file.tensor(v) for name, v in model.fragments.items()}
             self._require_same_shapes(model, module, masters)
-            self._probes += masters.probes(module.tensors)
         if trained is None and not self.save.has_optimizers:
-            masters = Masters(self._name_by_value([model], module) if use_masters and by_value else {})
-            trained = _maybe_trained(model, module)
+            if use_masters and by_value:
+                masters = Masters.of_whole(self._name_stage_0_masters(model, module, experts))
+            trained = None if self.has_experts else _maybe_trained(model, module)
         if trained is not None and not use_masters:
             trained |= experts.copies.keys() - frozen.keys()  # the groups number them locally
         if trained is None and self.save.has_optimizers and use_masters:
             trained = set(masters.tensors)
-        weights = module.weights(masters.tensors, frozen, trained, self.partitioned)
+        tensors = masters.tensors if self.partitioned else self._checked([masters], masters.tensors, module)
+        weights = module.weights(tensors, frozen, trained, self.partitioned)
         if lost := next((name for name in trained or () if name not in weights), None):
             raise CheckpointError(f"{model.file.path} holds no copy of {lost}. Restore the optimizer files.")
         return weights
@@ -160,7 +176,7 @@ class DeepSpeedReader:
 
     def _read_masters(self, part: int, experts: Experts, layers: Module | None) -> Masters:
         model, optimizers = self.save.model(part), self.save.optimizers(part)
-        groups = model.groups or optimizers[0].groups
+        groups = model.groups
         if not groups and layers:
             groups = pipeline.groups_from_slices(optimizers, layers)
         if not groups:
@@ -175,25 +191,39 @@ class DeepSpeedReader:
         models = [self.save.model(part) for part in range(self.parts)]
         layers.buffers = {name for model in models for name in model.buffers}
         if not (use_masters and self.save.has_optimizers):
-            masters = self._name_by_value(models, layers) if use_masters and by_value else {}
-            return layers.weights(masters, {}, None, partitioned=False)
+            masters: dict[str, LazyTensor] = {}
+            for model in models if use_masters and by_value else ():
+                masters |= self._name_stage_0_masters(model, layers, Experts(self.save, model))
+            return layers.weights(
+                self._checked([Masters.of_whole(masters)], masters, layers), {}, None, partitioned=False
+            )
         stages = [self._read_masters(part, Experts(self.save, models[part]), layers) for part in range(self.parts)]
         masters = {name: tensor for stage in reversed(stages) for name, tensor in stage.tensors.items()}
         pipeline.name_tied_layers(self.save, layers, masters, by_value)
-        self._probes += [probe for stage in stages for probe in stage.probes(layers.tensors)]
-        return layers.weights(masters, {}, masters, partitioned=False)
+        return layers.weights(self._checked(stages, masters, layers), {}, masters, partitioned=False)
 
-    def _name_by_value(self, models: Sequence[ModelState], module: Module) -> dict[str, LazyTensor]:
+    def _checked(
+        self, parts: Sequence[Masters], masters: dict[str, LazyTensor], module: Module
+    ) -> dict[str, LazyTensor]:
+        """`masters`, with the changes that training made to the 16-bit copy if that is to be checked."""
+        probes = [probe for part in parts for probe in part.probes(module.tensors)]
+        self._probes += probes
+        changed = check_copies(probes, self._threads, self._notes) if self._cross_check else ()
+        return masters | {name: AsTrained(masters[name], module.tensors[name]) for name in changed}
+
+    def _name_stage_0_masters(self, model: ModelState, module: Module, experts: Experts) -> dict[str, LazyTensor]:
+        """They lie in the model file, or in a file for each expert rank."""
         copies = {name: module.tensors[name] for name in module.first_names()}
-        masters: dict[str, LazyTensor] = {}
-        for model in models:
-            named, unnamed = name_stage_0_masters(model, copies)
-            masters |= named
-            if unnamed:
-                self._notes.warn(
-                    f"Stage 0 saves masters without names, and {count(unnamed, 'master')} in {model.file.path} "
-                    "could not be told apart by value. The 16-bit values that training used stand in for them."
-                )
+        files = [self.save.files[slot] for slot in self.save.listing.slots(FileKind.EXPERT_OPTIMIZER)] or [model.file]
+        by_rank = []
+        for rank, file in enumerate(files):
+            named, unnamed = name_masters(file, copies | experts.local_copies(rank), experts.copies)
+            by_rank.append(named)
+            self._unnamed_masters += unnamed
+        found = {name: master for named in reversed(by_rank) for name, master in named.items()}
+        masters = {name: master for name, master in found.items() if not experts.is_stacked(name)}
+        masters |= experts.unite_stacked(by_rank)
+        self._unnamed_masters += len(found) - len(masters)
         return masters
 
     def _stage(self) -> int:
@@ -215,7 +245,7 @@ class DeepSpeedReader:
 
 def _maybe_trained(model: ModelState, module: Module) -> set[str] | None:
     """Stage 0 names no trained parameter, but one whose shape its optimizer does not know was frozen."""
-    shapes = optimised_shapes(model)
+    shapes = optimized_shapes(model.file)
     firsts = module.first_names()
     return {name for name in firsts if module.tensors[name].shape in shapes} if shapes else None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import os
 import struct
 from collections.abc import Hashable, Sequence
@@ -11,7 +12,16 @@ from typing import Any
 
 from zlib_ng import zlib_ng
 
-from zero2hf.containers.pickles.records import as_int, as_list, as_mapping, as_named, is_mapping, scalar
+from zero2hf.containers.pickles.records import (
+    Instance,
+    as_attributes,
+    as_int,
+    as_list,
+    as_mapping,
+    as_named,
+    is_mapping,
+    scalar,
+)
 from zero2hf.containers.torch_file import TorchFile
 from zero2hf.containers.torch_records import as_shape, is_tensor, tensor_attributes
 from zero2hf.errors import CheckpointError
@@ -20,6 +30,7 @@ from zero2hf.tensors import BFLOAT16, FLOAT16, DType, LazyTensor, Shape, Storage
 
 MOMENTS_KEYS = ("base_optimizer_state", "optimizer_state_dict")  # up to stage 2, and at stage 3
 _NUMBER_FORMATS = {"float32": "<f", "float64": "<d", "int32": "<i", "int64": "<q"}
+_HYPERPARAMETERS = ("initial_lr", "betas", "eps", "weight_decay")
 SWAP_FOLDER = "offloaded_tensors"
 _PARAMETER_KEYS = (
     "module",
@@ -35,22 +46,20 @@ def _shapes(value: Any) -> dict[str, Shape]:
     return {name: as_shape(shape) for name, shape in as_named(value).items()}
 
 
-def shape_groups(value: Any) -> list[dict[str, Shape]] | None:
-    """`param_shapes`, which old releases wrote as one dictionary for all groups."""
-    if value is None:
-        return None
-    return [_shapes(value)] if is_mapping(value) else [_shapes(group) for group in as_list(value)]
-
-
 def _optional_int(value: Any) -> int | None:
     return None if value is None else as_int(value)
 
 
-def _plain(value: Any, depth: int = 4) -> Any:
+def _entries(value: Any) -> dict[Any, Any]:
+    return as_mapping(value) if is_mapping(value) else {}
+
+
+def plain(value: Any, depth: int = 4) -> Any:
+    """What a pickled config holds in numbers and strings, in a form that can be compared."""
     if depth and is_mapping(value):
-        return sorted((str(scalar(key)), repr(_plain(item, depth - 1))) for key, item in as_mapping(value).items())
+        return sorted((str(scalar(key)), repr(plain(item, depth - 1))) for key, item in as_mapping(value).items())
     if depth and isinstance(value, (list, tuple)):
-        return [_plain(item, depth - 1) for item in value[:100]]
+        return [plain(item, depth - 1) for item in value[:100]]
     return scalar(value)
 
 
@@ -61,7 +70,7 @@ class ModelState:
             module, groups, frozen_shapes, fragments, buffers, shared = map(self.root.get, _PARAMETER_KEYS)
             self.is_pipeline = module is None
             self.module = as_named(module)
-            self.groups = shape_groups(groups)
+            self.groups = None if groups is None else list(map(_shapes, as_list(groups)))
             self.frozen_shapes = _shapes(frozen_shapes)
             self.fragments = as_named(fragments)
             self.buffers = {name for name in as_list(buffers) if isinstance(name, str)}
@@ -77,8 +86,7 @@ class ModelState:
             self.step = _optional_int(root.get("global_steps"))
             self.replicas = _optional_int(root.get("dp_world_size")) or 1
             self.parts = _optional_int(root.get("mp_world_size")) or 1
-            config = root.get("ds_config")
-            self.config = as_mapping(config) if is_mapping(config) else {}
+            self.config = _entries(root.get("ds_config"))
 
     @staticmethod
     def kinship(file: TorchFile) -> Hashable:
@@ -100,14 +108,39 @@ class ModelState:
     def setting(self, *path: str) -> str | int | float | None:
         value: Any = self.config
         for key in path:
-            value = as_mapping(value).get(key) if is_mapping(value) else None
+            value = _entries(value).get(key)
         return scalar(value)
+
+    @property
+    def updates(self) -> int | None:
+        """The steps that were not skipped for an overflow."""
+        skipped = self.root.get("skipped_steps")
+        return self.step - skipped if self.step is not None and isinstance(skipped, int) else None
+
+    @property
+    def learning_rates(self) -> list[Any]:
+        """What the scheduler last set for each group, if DeepSpeed has one."""
+        rates = _entries(self.root.get("lr_scheduler")).get("_last_lr")
+        return list(map(scalar, rates)) if isinstance(rates, list) else []
+
+    @property
+    def may_be_inherited(self) -> bool:
+        """Whether its config and release may be those of the checkpoint that the run was resumed from.
+
+        `load_checkpoint` returns them as client state, and a loop that saves that state again overwrites the true
+        values. `global_samples` goes the same way, and then no longer fits the step.
+        """
+        micro = self.setting("train_micro_batch_size_per_gpu")
+        factors = (micro, self.setting("gradient_accumulation_steps") or 1, self.replicas)
+        batch = self.setting("train_batch_size") or math.prod(n if isinstance(n, int) else 0 for n in factors)
+        samples = scalar(self.root.get("global_samples"))
+        return not isinstance(batch, int) or samples != batch * (self.step or 0)
 
     @property
     def settings(self) -> str:
         """DeepSpeed's config and Lightning's hyperparameters, as far as they are plain values."""
         known = [self.config, self.root.get("hyper_parameters")]
-        return repr(_plain(known))
+        return repr(plain(known))
 
     @property
     def precision(self) -> DType | None:
@@ -124,7 +157,12 @@ class OptimizerState:
             root = as_mapping(file.root)
             self.state = state = as_mapping(root.get("optimizer_state_dict"))
             self.release = str(scalar(root.get("ds_version")) or "") or None
-            self.groups = shape_groups(root.get("param_shapes"))  # here before 0.6.0
+            self.config = _entries(root.get("ds_config"))
+            if "param_shapes" in root:
+                raise CheckpointError(
+                    f"{file.path} is from DeepSpeed before 0.6, which is not supported. "
+                    "Use the zero_to_fp32.py that was saved with it."
+                )
             self.stage = _optional_int(state.get("zero_stage"))  # BF16_Optimizer records none
             key = "fp32_flat_groups" if self.stage == 3 else "single_partition_of_fp32_groups"
             if key not in state or "partition_count" not in state:
@@ -136,7 +174,15 @@ class OptimizerState:
             if not self._masters or len(counts) != len(self._masters):
                 raise ValueError("its groups and its partition counts do not agree")
             self.paddings = [list(map(as_int, as_list(g))) for g in as_list(state.get("param_alignment_paddings"))]
-            self.updates, self.learning_rate = self._progress()
+            moments, group = self._first_group()
+            self.updates = self._number(moments.get("step"))
+            self.calls = self._number(group.get("step"))  # Apex counts here, once for each sub-group
+            self.learning_rate = self._number(group.get("lr"))
+            self.hyperparameters = repr([plain(group.get(key)) for key in _HYPERPARAMETERS]) if group else None
+            scaler = state.get("loss_scaler")
+            scaling = as_attributes(scaler) if isinstance(scaler, Instance) and scaler.states else {}
+            self.loss_scale = scalar(scaling.get("cur_scale"))
+            self.scaled_steps = scalar(scaling.get("cur_iter"))
 
     def master(self, group: int, rank: int, folders: Sequence[Path], length: int) -> LazyTensor:
         """This rank's flat tensor of a group, which should have `length` elements."""
@@ -160,20 +206,15 @@ class OptimizerState:
                 raise ValueError("it ends early, so it was probably truncated")
             return Stored(Storage(file, path.name, 0, file.size), dtype, (length,))
 
-    def _progress(self) -> tuple[float | None, float | None]:
-        """The optimizer's step count and learning rate: all that tells one step's rank from another's."""
+    def _first_group(self) -> tuple[dict[Any, Any], dict[Any, Any]]:
+        """The inner optimizer's state and settings for its first flat tensor. Stripping empties both."""
         inner = next((self.state[key] for key in MOMENTS_KEYS if key in self.state), None)
         if isinstance(inner, list):  # elastic_checkpoint keeps one state for each group
-            states, settings = inner, []
-        elif is_mapping(inner):
-            states = list(as_mapping(as_mapping(inner).get("state")).values())
-            settings = as_list(as_mapping(inner).get("param_groups"))
+            states, groups = inner, []
         else:
-            return None, None
-        state, setting = (
-            as_mapping(found[0]) if found and is_mapping(found[0]) else {} for found in (states, settings)
-        )
-        return self._number(state.get("step", setting.get("step"))), self._number(setting.get("lr"))
+            states = list(as_mapping(_entries(inner).get("state")).values())
+            groups = as_list(_entries(inner).get("param_groups"))
+        return _entries(states[0] if states else None), _entries(groups[0] if groups else None)
 
     def _number(self, value: Any) -> float | None:
         if not is_tensor(value):
