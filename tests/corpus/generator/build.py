@@ -21,6 +21,7 @@ SCRATCH_FOLDERS = ("run", "swap")
 LAYOUTS: dict[str, Callable[[Case], None]] = {
     "engine": engines.run_engine,
     "universal": engines.run_engine,
+    "from-scratch": engines.run_from_scratch,
     "resumed": engines.run_resumed,
     "skipping": engines.run_skipping,
     "ulysses": engines.run_ulysses,

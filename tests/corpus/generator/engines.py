@@ -6,6 +6,7 @@ import importlib
 import re
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,15 @@ def run_engine(case: Case) -> None:
     read_truth(train_engine(case, trainable_model(case))).write()
 
 
+def run_from_scratch(case: Case) -> None:
+    """With the norms at ones, as transformers initialises them."""
+    module = trainable_model(case)
+    for name, parameter in module.named_parameters():
+        if "norm" in name:
+            parameter.data.fill_(1)
+    read_truth(train_engine(case, module)).write()
+
+
 def run_resumed(case: Case) -> None:
     first = start_engine(case, trainable_model(case))
     first.backward(first(**case.batch(1))["loss"])
@@ -58,7 +68,8 @@ def run_resumed(case: Case) -> None:
 
 
 def run_skipping(case: Case) -> None:
-    engine = start_engine(case, trainable_model(case))
+    halving = partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.5)
+    engine = start_engine(case, trainable_model(case), lr_scheduler=halving)
     engine.backward(engine(**case.batch(1))["loss"] * torch.inf)
     engine.step()
     assert engine.skipped_steps == 1

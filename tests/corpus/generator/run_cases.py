@@ -10,13 +10,13 @@ from .cases import AUTOEP, NO_DECAY, PART_FROZEN
 from .models import LLAMA_TIED, MIXTRAL
 
 SMALL_STEPS = {"optimizer": {"type": "AdamW", "params": {"lr": 1e-4, "torch_adam": True}}}
-WARMUP = {"scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.02, "warmup_num_steps": 10}}}
 
 
 def ulysses_cases() -> Iterator[Case]:
     special = "Ulysses on two sequence-parallel ranks, whose numbers stand in the files' names as `mp_rank`."
     ulysses = {"layout": "ulysses", "config": {"sequence_parallel_size": 2}, "freeze": PART_FROZEN}
-    for release, stage, world in (("0.18.4", 1, 4), ("0.18.4", 3, 2), ("0.19.2", 2, 2), ("0.19.2", 3, 4)):
+    runs = (("0.18.4", 0, 2), ("0.18.4", 1, 4), ("0.18.4", 3, 2), ("0.19.2", 2, 2), ("0.19.2", 3, 4))
+    for release, stage, world in runs:
         yield Case(f"ds{release}-ulysses-z{stage}", special, LLAMA_TIED, stage, world, release=release, **ulysses)
 
 
@@ -26,17 +26,23 @@ def stage_0_cases() -> Iterator[Case]:
     tied = replace(one_layer, config=dict(one_layer.config, tie_word_embeddings=True))
     yield Case("autoep-z0-fp32", "AutoEP's router has two names.", one_layer, 0, precision="fp32", **autoep)
     yield Case("autoep-z0-bf16", "The masters are in a file for each expert rank.", tied, 0, **autoep)
-    special = "Steps so small that all norms round to ones; one of them is frozen."
-    yield Case("z0-alike-norms", special, stage=0, world=1, freeze=r"0\.post_attention", config=SMALL_STEPS)
+    special = "Steps so small that all norms round to ones; two of them are frozen."
+    yield Case(
+        "z0-alike-norms",
+        special,
+        stage=0,
+        world=1,
+        layout="from-scratch",
+        freeze=r"0\..*norm",
+        config=SMALL_STEPS,
+    )
 
 
 def stage_3_cases() -> Iterator[Case]:
     special = "Resumed after step 1 without the moments, so the optimizer counts fewer steps than the engine."
     yield Case("z3-resumed", special, LLAMA_TIED, 3, layout="resumed", groups=NO_DECAY)
     special = "An fp16 step was skipped, and DeepSpeed holds the scheduler. Two tags."
-    yield Case(
-        "z3-skipped", special, LLAMA_TIED, 3, precision="fp16", layout="skipping", config=WARMUP, save_steps=(2, 3)
-    )
+    yield Case("z3-skipped", special, LLAMA_TIED, 3, precision="fp16", layout="skipping", save_steps=(2, 3))
 
 
 CASES = [*ulysses_cases(), *stage_0_cases(), *stage_3_cases()]

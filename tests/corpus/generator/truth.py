@@ -63,6 +63,8 @@ def unsharded_flat_master(optimizer: Any, parameter: nn.Parameter) -> Tensor:
 def master_value(engine: Any, parameter: nn.Parameter, working: Tensor) -> Tensor:
     optimizer = engine.optimizer
     if type(optimizer).__name__ == "FP16_UnfusedOptimizer":
+        if working.dtype == torch.bfloat16 and deepspeed.__version__.startswith("0.18."):
+            return working  # that release saves no masters
         pairs = zip(chain(*optimizer.fp16_groups), chain(*optimizer.fp32_groups), strict=True)
         return next(master for low, master in pairs if low is parameter).detach().clone()
     if type(optimizer).__name__ == "FP16_Optimizer":

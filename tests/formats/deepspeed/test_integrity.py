@@ -9,6 +9,7 @@ import torch
 import zero2hf
 from tests.support import (
     assert_same,
+    bits,
     cast,
     edit_torch_file,
     flip_bit,
@@ -32,6 +33,29 @@ def refused(case, out, message, **options):
     assert not out.exists() and snapshot(case.checkpoint) == before
     assert not zero2hf.verify(case.checkpoint).ok
     return str(caught.value)
+
+
+def drop_crcs(case):
+    torch.serialization.set_crc32_options(False)
+    try:
+        for path in case.checkpoint.rglob("*.pt"):
+            edit_torch_file(path, lambda state: None)
+    finally:
+        torch.serialization.set_crc32_options(True)
+
+
+def overwrite_tag(case, pattern, source="global_step2", target="global_step3"):
+    """Gives the overwritten tag. The other is removed, so that only its own files can speak."""
+    for path in (case.checkpoint / source).glob(pattern):
+        shutil.copy(path, case.checkpoint / target)
+    shutil.rmtree(case.checkpoint / source)
+    (case.checkpoint / "latest").write_text(target)
+    return case.checkpoint / target
+
+
+def set_times(paths, seconds):
+    for path in paths:
+        os.utime(path, (seconds, seconds))
 
 
 def set_master(case, rank, value, index=5):
@@ -235,35 +259,158 @@ def test_masks_in_buffers_may_be_infinite(case, out, value, fine):
             zero2hf.convert(case.checkpoint, out, raw=True, dtype="fp16")
 
 
-def test_one_clamped_parameter_is_only_a_warning(case, out):
+def test_what_training_clamped_is_exported_as_training_used_it(case, out):
     case = case("z2-bf16-w2")
-    edit_torch_file(case.file("mp_rank*"), lambda state: state["module"]["lm_head.weight"].clamp_(-0.01, 0.01))
-    result = zero2hf.convert(case.checkpoint, out, raw=True, dtype="fp32")
-    assert "lm_head.weight" in result.warnings[0] and "--weights module" in result.warnings[0]
+    edit_torch_file(case.file("mp_rank*"), lambda state: state["module"]["lm_head.weight"].clamp_(min=-0.0625))
+    master = case.truth["lm_head.weight"]
+    used = torch.where(master.bfloat16() < -0.0625, -0.0625, master)
+    assert not torch.equal(used, master)
+    zero2hf.convert(case.checkpoint, out, raw=True, dtype="fp32")
+    assert_same(tensors_in(out), case.truth | {"lm_head.weight": used})
+    zero2hf.convert(case.checkpoint, out, raw=True, dtype="fp32", weights="masters", force=True)
     assert_same(tensors_in(out), case.truth)
 
 
-def test_stage_0_masters_that_look_alike_are_not_guessed(case, out):
-    case = case("z0-bf16")
+@pytest.mark.parametrize("name", ["z1-bf16-w2", "z2-non-zip", "z0-bf16", "z2-universal", "autotp-z2-w4"])
+def test_without_crcs_the_16_bit_copy_shows_one_wrong_value(case, out, name, monkeypatch):
+    case = case(name)
+    monkeypatch.setattr("zero2hf.formats.deepspeed.read.copies.SAMPLE_ELEMENTS", 8)
+    if name != "z2-non-zip":
+        drop_crcs(case)
+    zero2hf.convert(case.checkpoint, case.root / "sound", raw=True)
+    values = bits(case.truth["model.embed_tokens.weight"].flatten()[300:304])
+    path = next(path for path in sorted(case.checkpoint.rglob("*.pt")) if values in path.read_bytes())
+    overwrite(path, path.read_bytes().index(values), bytes(4))
+    refused(case, out, rf"{path.name} disagree with the 16-bit copy.*embed_tokens.*--weights module")
+    zero2hf.convert(case.checkpoint, out, raw=True, weights="module")
+    assert_same(tensors_in(out), cast(case.truth, torch.bfloat16))
 
-    def make_two_norms_round_alike(state):
-        for index, name in enumerate(["model.layers.0.input_layernorm", "model.layers.0.post_attention_layernorm"]):
-            state["module"][f"{name}.weight"].fill_(1)
-            state["optimizer"]["fp32_groups"][1][index].data.fill_(1 + 1e-4 * (index + 1))
 
-    edit_torch_file(case.file("mp_rank*"), make_two_norms_round_alike)
-    assert "2 masters" in zero2hf.convert(case.checkpoint, out, raw=True, dtype="fp32").warnings[0]
-    assert tensors_in(out)["model.layers.0.input_layernorm.weight"].eq(1).all()
+@pytest.mark.parametrize("name", ["z2-bf16-w2", "moe-z2-w4", "autotp-z2-w4", "ds0.18.4-ulysses-z1"])
+def test_the_16_bit_copy_does_without_a_truncated_optimizer_file(case, out, name):
+    case = case(name)
+    path = case.file("*zero_pp_rank_1_*optim*")
+    os.truncate(path, path.stat().st_size // 2)
+    refused(case, out, f"{path.name} is damaged.*--weights module")
+    zero2hf.convert(case.checkpoint, out, raw=True, weights="module")
+    assert_same(tensors_in(out), cast(case.truth, torch.bfloat16))
+
+
+def test_stage_3_is_not_advised_to_take_a_copy_that_it_lacks(case, out):
+    case = case("z3-bf16-w2")
+    os.truncate(case.optimizer(1), 100)
+    assert "--weights" not in refused(case, out, "is damaged")
+
+
+@pytest.mark.parametrize(("name", "pattern"), [("z3-two-tags", "*model_states*"), ("z3-skipped", "*optim*")])
+def test_a_half_of_stage_3_from_an_earlier_step(case, out, name, pattern):
+    case = case(name)
+    overwrite_tag(case, pattern)
+    refused(case, out, r"not from the same save: they count \d and \d updates")
+
+
+def test_a_stage_3_save_that_was_killed_before_its_optimizer_files(case, out):
+    case = case("z3-two-tags")
+    tag = overwrite_tag(case, "*model_states*", "global_step3", "global_step2")
+    set_times([tag, *tag.glob("*optim*")], 1e9)
+    refused(case, out, "they count 3 and 2 updates")
+
+
+def test_stage_3_optimizer_files_that_were_restored_from_an_earlier_tag(case, out):
+    case = case("z3-two-tags")
+    for path in (case.checkpoint / "global_step2").glob("*optim*"):
+        shutil.copy(path, case.checkpoint / "global_step3")
+    refused(case, out, "they count 3 and 2 updates")
+
+
+@pytest.mark.parametrize("pattern", ["*rank_1_*optim*", "*rank_1_*", "*optim*", "*model_states*"])
+def test_stage_3_files_of_a_run_with_another_config(case, out, pattern):
+    case = case("z3-bf16-w2")
+    for path in case.checkpoint.rglob(pattern):
+        edit_torch_file(path, lambda state: state["ds_config"].update(gradient_clipping=0.5))
+    refused(case, out, "config")
+
+
+def test_the_loss_scaler_tells_another_step_once_the_moments_are_stripped(case, out):
+    case = case("z3-skipped")
+    for tag in ("global_step2", "global_step3"):
+        zero2hf.strip(case.checkpoint, in_place=True, tag=tag, force=True)
+    overwrite_tag(case, "*rank_1_*optim*")
+    refused(case, out, "loss scaler's step")
+
+
+@pytest.mark.parametrize("name", ["z3-resumed", "z3-skipped", "ds0.12.6-z3"])
+@pytest.mark.parametrize("last", ["*model_states*", "*optim*", "*rank_0*"])
+def test_an_ordinary_stage_3_save_may_be_copied_in_any_order(case, out, name, last):
+    case = case(name)
+    tag = case.checkpoint / "global_step3"
+    set_times(tag.iterdir(), 1e9)
+    set_times([tag, *tag.glob(last)], 1e9 + 3600)
+    zero2hf.convert(case.checkpoint, out, raw=True, dtype="fp32")
+    assert_same(tensors_in(out), cast(case.truth, torch.float32))
+
+
+def test_a_config_and_release_that_came_back_as_client_state_are_no_sign_of_mixing(case, out):
+    case = case("z3-two-tags")
+    for path in (case.checkpoint / "global_step3").glob("*model_states*"):
+        earlier = torch.load(case.checkpoint / "global_step2" / path.name, weights_only=False)
+        inherited = {"global_samples": earlier["global_samples"], "ds_version": "0.19.2"}
+        inherited["ds_config"] = earlier["ds_config"] | {"gradient_clipping": 0.5}
+        edit_torch_file(path, lambda state, inherited=inherited: state.update(inherited))
+    zero2hf.convert(case.checkpoint, out, raw=True, dtype="fp32")
+    assert_same(tensors_in(out), case.truth)
+
+
+@pytest.mark.parametrize("name", ["autotp-z2-w4", "ds0.16.9-autotp-llama"])
+@pytest.mark.parametrize("weights", [None, "masters", "module"])
+def test_replicas_that_drifted_apart(case, out, name, weights):
+    case = case(name)
+    edit_torch_file(case.file("mp_rank_01*"), lambda state: state["module"]["model.norm.weight"].mul_(2))
+
+    def double_the_norm(state):
+        for masters, slices in zip(
+            masters_of(state), state["optimizer_state_dict"]["param_slice_mappings"], strict=True
+        ):
+            if address := slices.get("model.norm.weight"):
+                masters.data[address.start : address.start + address.numel] *= 2
+
+    for path in case.checkpoint.rglob("*mp_rank_01_optim*"):
+        edit_torch_file(path, double_the_norm)
+    with pytest.raises(zero2hf.CheckpointError, match=r"different values of model\.norm\.weight,"):
+        zero2hf.convert(case.checkpoint, out, config=case.base, weights=weights)
+
+
+def test_stage_0_masters_in_another_order_than_the_models_are_not_guessed(case, out):
+    case = case("z0-alike-norms")
+    edit_torch_file(case.file("mp_rank*"), lambda state: state["optimizer"]["fp32_groups"][0].reverse())
+    with pytest.raises(zero2hf.CheckpointError, match=r"masters.*--weights module"):
+        zero2hf.convert(case.checkpoint, out, raw=True, dtype="fp32")
+    zero2hf.convert(case.checkpoint, out, raw=True)
+    assert_same(tensors_in(out), cast(case.truth, torch.bfloat16))
+
+
+def test_a_missing_rank_of_ulysses(case, out):
+    case = case("ds0.19.2-ulysses-z3")
+    case.file("*rank_3_*optim*").unlink()
+    refused(case, out, "lacks rank 3 of 4")
+
+
+def test_tensor_parallel_ranks_are_not_taken_for_ulysses(case, out):
+    case = case("autotp-z3-w4")
+    for path in (*case.checkpoint.rglob("*rank_0_mp_rank_01*"), *case.checkpoint.rglob("*rank_1_mp_rank_00*")):
+        path.unlink()
+    refused(case, out, "lacks")
+
+
+def test_deepspeed_before_0_6_is_refused_by_name(case, out):
+    case = case("ds0.6.5-z2")
+    edit_torch_file(case.optimizer(0), lambda state: state.update(param_shapes={}))
+    refused(case, out, r"before 0\.6")
 
 
 def test_files_saved_without_crcs_convert(case, out):
     case = case("z3-frozen")
-    torch.serialization.set_crc32_options(False)
-    try:
-        for path in case.checkpoint.rglob("*.pt"):
-            edit_torch_file(path, lambda state: None)
-    finally:
-        torch.serialization.set_crc32_options(True)
+    drop_crcs(case)
     zero2hf.convert(case.checkpoint, out, raw=True, dtype="fp32")
     assert_same(tensors_in(out), cast(case.truth, torch.float32))
     assert "no CRCs" in zero2hf.verify(case.checkpoint).warnings[0]

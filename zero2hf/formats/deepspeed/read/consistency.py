@@ -11,7 +11,7 @@ from pathlib import Path
 from zero2hf.containers.torch_file import TorchFile, read_torch_file
 from zero2hf.errors import CheckpointError
 from zero2hf.filesystems.files import exists, stat_of
-from zero2hf.formats.deepspeed.read.states import ModelState, OptimizerState, plain
+from zero2hf.formats.deepspeed.read.states import ModelState, OptimizerState, plain, version_of
 from zero2hf.text import some
 
 MIXED = "They are not from the same save: restore the right file, or use another step."
@@ -68,7 +68,7 @@ def require_same_step(models: Sequence[ModelState], optimizers: Sequence[Optimiz
     model, optimizer = models[0], optimizers[0]
     if model.updates is None or not optimizer.updates:
         return
-    release = tuple(map(int, re.findall(r"\d{1,9}", optimizer.release or "")[:3]))
+    release = version_of(optimizer.release)
     is_ahead = optimizer.updates > model.updates + (release < _FIRST_WITHOUT_DUMMY_STEP)
     # Fewer updates alone prove nothing: a run that was resumed without its moments counts from 0 again.
     is_behind = optimizer.updates < model.updates and (

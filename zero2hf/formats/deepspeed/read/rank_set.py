@@ -118,6 +118,8 @@ class RankSet:
     def count_parts(self) -> int:
         """How many tensor or pipeline ranks there are."""
         claimed = self.model(0).parts
+        if self.listing.ulysses and claimed > 1:  # so many are gone that the rest only looked like Ulysses
+            raise self.listing.missing(f"files of each of its {claimed} model-parallel ranks")
         for slot, file in self.files.items():
             if slot.part >= claimed:
                 raise CheckpointError(f"{file.path} is beyond the {claimed} model-parallel ranks of its save. {MIXED}")

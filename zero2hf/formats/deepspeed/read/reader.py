@@ -88,7 +88,7 @@ class DeepSpeedReader:
             raise CheckpointError(
                 f"{self.location.tag} is ZeRO stage 3, which keeps no 16-bit copy. Leave out --weights module."
             )
-        masters_lost = self.first.groups is not None and not self.save.has_optimizers and not self.universal
+        masters_lost = self.first.has_optimizer_files and not self.save.has_optimizers and not self.universal
         if masters_lost and self.partitioned:
             self.save.optimizers(0)  # says which files are missing
         use_masters = use_masters and not masters_lost

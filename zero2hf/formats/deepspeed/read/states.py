@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import os
+import re
 import struct
 from collections.abc import Hashable, Sequence
 from pathlib import Path
@@ -63,6 +64,10 @@ def plain(value: Any, depth: int = 4) -> Any:
     return scalar(value)
 
 
+def version_of(release: str | None) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d{1,9}", release or "")[:3]))
+
+
 class ModelState:
     def __init__(self, file: TorchFile) -> None:
         self._read_own(file)
@@ -110,6 +115,17 @@ class ModelState:
         for key in path:
             value = _entries(value).get(key)
         return scalar(value)
+
+    @property
+    def has_optimizer_files(self) -> bool:
+        """Whether any were saved. At stage 0 in bf16, 0.17.6 to 0.18 list the groups but save no masters."""
+        has_zero = self.setting("zero_optimization", "stage")
+        has_bf16_optimizer = (
+            self.is_pipeline
+            or self.setting("data_types", "grad_accum_dtype") == "fp32"
+            or version_of(self.release) < (0, 17, 6)
+        )
+        return self.groups is not None and bool(has_zero or has_bf16_optimizer or not self.config)
 
     @property
     def updates(self) -> int | None:
