@@ -39,6 +39,10 @@ class Skeleton(ABC):
     def with_document(self, document: Document) -> Skeleton:
         return type(self)(self.model_class, document, self.dtype, self.origin)
 
+    def with_trained_sizes(self, shapes: Mapping[str, Shape]) -> Skeleton:
+        """This model with the library's own settings that training changed, as far as the tensors' `shapes` tell."""
+        return self
+
     @property
     def vocabulary(self) -> int | None:
         return None
