@@ -1,0 +1,111 @@
+"""Converts a draw's step, loads the export as a user would, and compares its outputs with the live model's."""
+
+import json
+import traceback
+from pathlib import Path
+
+import peft
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import zero2hf
+
+from .architectures import ARCHITECTURES, VOCABULARY
+from .drawing import ADDED_TOKENS
+from .training import STEP
+
+RIGHT, REFUSED, UNTRAINABLE, WRONG = "right", "rightly refused", "could not be trained", "wrong"
+TOLERANCE = {"fp32": 1e-4, "bf16": 0.04}  # as a share of the largest logit
+
+
+def _convert(draw):
+    """With the options that a user cannot avoid: what no file of the step says."""
+    options = {"merge_lora": draw.merge}
+    if draw.wrapping == "backbone":
+        options["adapter_config"] = "given"
+    if draw.saver == "engine without frozen" and (not draw.method or draw.wrapping == "backbone"):
+        options["base"] = "base"
+    return zero2hf.convert(STEP, "out", **options)
+
+
+def _load_model(draw, folder):
+    architecture = ARCHITECTURES[draw.architecture]
+    if Path(folder).resolve() == Path("base").resolve():
+        model = architecture.load(folder, draw.dtype)
+        if draw.grown:
+            model.resize_token_embeddings(VOCABULARY + ADDED_TOKENS, mean_resizing=False)
+        return model
+    (name,) = json.loads(Path(folder, "config.json").read_text())["architectures"]
+    arguments = {key: value for key, value in architecture.arguments.items() if key != "num_labels"}
+    model, report = getattr(transformers, name).from_pretrained(folder, output_loading_info=True, **arguments)
+    assert not any(report.values()), report
+    return model
+
+
+def _loaded(draw, result):
+    """Each way to load the export: an adapter goes on the base that it names, and on the exported one."""
+    if not result.adapter_dir:
+        yield _load_model(draw, result.model_dir)
+        return
+    stacked = draw.wrapping == "stacked"
+    folder = result.adapter_dir / draw.adapter if stacked else result.adapter_dir
+    named = peft.PeftConfig.from_pretrained(folder).base_model_name_or_path
+    for base in {Path(named), result.model_dir or Path(named)}:
+        model = _load_model(draw, base)
+        if draw.method == "XLORA":
+            model.config.use_cache = False
+        model = peft.PeftModel.from_pretrained(model, folder)
+        if stacked:
+            model.load_adapter(result.adapter_dir / "first", "first")
+            model.base_model.set_adapter(["first", "default"])
+        yield model
+
+
+def _gap(draw, model, live):
+    logits = draw.logits(model.to(draw.dtype))  # DeepSpeed casts all of a model, adapters and rotary frequencies too
+    return float((logits - live["logits"]).abs().max() / live["logits"].abs().max())
+
+
+def _lost(draw, live):
+    """The frozen parameters that are in no file, and that loading does not compute again."""
+    is_peft_model = draw.method and draw.wrapping not in ("backbone", "injected")
+    if draw.saver == "engine" or (draw.saver == "trainer" and not is_peft_model):
+        return []
+    files = [path for path in Path().rglob("*.safetensors") if path.parts[0] != "out"]
+    kept = {row.to(draw.dtype).float().numpy().tobytes() for path in files for row in _rows(load_file(path))}
+    computed = draw.settings.get("init_lora_weights") in ("pissa", "olora", "mica") or "kasa_config" in draw.settings
+    return [
+        name
+        for name, value in live["frozen"].items()
+        if not all(row.to(draw.dtype).float().numpy().tobytes() in kept for row in _rows({name: value}))
+        and "ranknum" not in name
+        and not (computed and not draw.merge and ("base_layer" in name or "lora_B.default" in name))
+    ]
+
+
+def _rows(tensors):
+    """Rows rather than tensors, since saving splits fused experts and joins a prompt's parts."""
+    return (row for tensor in tensors.values() if tensor.numel() for row in torch.atleast_2d(tensor).flatten(0, -2))
+
+
+def _verdict(draw):
+    live = torch.load("live.pt")
+    if _gap(draw, draw.build(), live) < 2 * TOLERANCE[draw.precision]:
+        return UNTRAINABLE, "training hardly changed the outputs"
+    try:
+        result = _convert(draw)
+    except zero2hf.Error as error:
+        return (REFUSED if _lost(draw, live) else WRONG), f"refused: {error}"
+    torch.manual_seed(draw.seed + 1)  # what loading initialises at random must not be right by chance
+    gap = max(_gap(draw, model, live) for model in _loaded(draw, result))
+    lost = f"; no file holds {_lost(draw, live)[:2]}" if _lost(draw, live) else ""
+    return (RIGHT, "") if gap < TOLERANCE[draw.precision] else (WRONG, f"the logits differ by {gap:.2g}{lost}")
+
+
+def write_verdict(draw):
+    try:
+        outcome, why = _verdict(draw)
+    except Exception:
+        outcome, why = WRONG, traceback.format_exc()[-700:]
+    Path("verdict.json").write_text(json.dumps({"outcome": outcome, "why": why}))
