@@ -13,7 +13,7 @@ from tests.corpus.generator.forks import in_forks, run_ranks
 from . import drawing, judging, training
 
 RANKS = 2
-TIMEOUT_SECONDS = 90  # some methods hang at stage 3
+TIMEOUT_SECONDS = 40  # some methods hang at stage 3
 
 
 def run(seed: int, folder: Path) -> dict:

@@ -5,12 +5,18 @@ from dataclasses import dataclass, field
 
 import torch
 import transformers
+from tokenizers import Tokenizer, models
 
 VOCABULARY = 40
 LABELS = 3
 _BLOCKS = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 _DECODER = _BLOCKS | {"vocab_size": VOCABULARY, "num_key_value_heads": 2, "pad_token_id": 0}
 _EXPERTS = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 12}
+
+
+def tokenizer(size):
+    words = models.WordLevel({f"w{index}": index for index in range(size)}, unk_token="w0")
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), pad_token="w0")
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,7 @@ class Architecture:
             for parameter in model.parameters():  # values that bf16 holds exactly, and no two norms alike
                 parameter.copy_((parameter + 0.15 * torch.randn_like(parameter)).bfloat16())
         model.save_pretrained(folder)
+        tokenizer(VOCABULARY).save_pretrained(folder)
 
     def load(self, folder, dtype):
         return (self.trained_as or self.saved_as).from_pretrained(str(folder), dtype=dtype, **self.arguments)

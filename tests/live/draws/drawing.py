@@ -58,6 +58,10 @@ class Draw:
     def adapter(self):
         return "mine" if self.wrapping in ("named", "stacked") else "default"
 
+    @property
+    def vocabulary(self):
+        return VOCABULARY + ADDED_TOKENS * self.grown
+
     def peft_config(self):
         return PEFT_TYPE_TO_CONFIG_MAPPING[self.method](**json.loads(json.dumps(self.settings)))
 
@@ -67,7 +71,7 @@ class Draw:
         torch.manual_seed(self.seed)
         model = architecture.load(Path("base").absolute(), self.dtype)
         if self.grown:
-            model.resize_token_embeddings(VOCABULARY + ADDED_TOKENS, mean_resizing=False)
+            model.resize_token_embeddings(self.vocabulary, mean_resizing=False)
         if self.method:
             model = self._wrap(model, architecture)
         for name, parameter in model.named_parameters():
@@ -117,7 +121,8 @@ class Draw:
 
 
 def _random_lora(architecture):
-    return peft.LoraConfig(r=2, target_modules=list(architecture.linears[:2]), init_lora_weights=False)
+    targets = list(architecture.linears[:2])
+    return peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False, task_type=architecture.task)
 
 
 def _method_settings(rng, method, architecture):
@@ -187,6 +192,8 @@ def _draw(seed, rng):
     if seed % 2:
         draw.settings = _lora_settings(rng, architecture)
         draw.wrapping = rng.choice(["model"] * 4 + ["injected", "backbone", "named", "stacked"])
+        if draw.wrapping == "stacked" and architecture.task == "SEQ_CLS":  # only one adapter's head can be active
+            draw.wrapping = "named"
         draw.freeze = "lora_A" if rng.random() < 0.1 else None
         mergeable = draw.wrapping != "stacked" and not draw.settings.keys() & _NOT_MERGED
         draw.merge = mergeable and rng.random() < 0.5

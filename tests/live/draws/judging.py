@@ -11,8 +11,7 @@ from safetensors.torch import load_file
 
 import zero2hf
 
-from .architectures import ARCHITECTURES, VOCABULARY
-from .drawing import ADDED_TOKENS
+from .architectures import ARCHITECTURES
 from .training import STEP
 
 RIGHT, REFUSED, UNTRAINABLE, WRONG = "right", "rightly refused", "could not be trained", "wrong"
@@ -34,7 +33,7 @@ def _load_model(draw, folder):
     if Path(folder).resolve() == Path("base").resolve():
         model = architecture.load(folder, draw.dtype)
         if draw.grown:
-            model.resize_token_embeddings(VOCABULARY + ADDED_TOKENS, mean_resizing=False)
+            model.resize_token_embeddings(draw.vocabulary, mean_resizing=False)
         return model
     (name,) = json.loads(Path(folder, "config.json").read_text())["architectures"]
     arguments = {key: value for key, value in architecture.arguments.items() if key != "num_labels"}

@@ -10,7 +10,7 @@ from transformers import Trainer, TrainingArguments
 from tests.corpus.generator.cpu import allow_accelerate_on_cpu, deepspeed
 from tests.corpus.generator.truth import working_value
 
-from .architectures import ARCHITECTURES
+from .architectures import ARCHITECTURES, tokenizer
 
 STEPS = 3
 STEP = Path("run", f"checkpoint-{STEPS}")
@@ -72,6 +72,7 @@ def train(draw):
     assert logits.isfinite().all(), "training diverged"
     frozen = {name: working_value(each) for name, each in model.named_parameters() if not each.requires_grad}
     if dist.get_rank() == 0:
+        tokenizer(draw.vocabulary).save_pretrained(STEP)
         torch.save({"logits": logits, "frozen": frozen}, "live.pt")
         if draw.wrapping == "backbone":  # no trainer saves this config
             backbone: peft.PeftModel = model.get_submodule(ARCHITECTURES[draw.architecture].backbone)
