@@ -23,11 +23,18 @@ _SMALL = {
     **dict.fromkeys(("r", "init_r", "adapter_len", "num_subspaces", "effective_rank", "n_tasks", "num_tasks"), 2),
     **dict.fromkeys(("block_size", "oft_block_size", "vector_length", "group_size", "u", "xlora_size"), 4),
     **dict.fromkeys(("encoder_hidden_size", "n_frequency", "theta_d_length", "num_vectors", "total_step"), 8),
-    **{"num_virtual_tokens": 3, "cpt_token_ids": [1, 2, 3], "token_indices": [7, 3], "adapter_layers": 1},
-    **{"target_r": 1, "sparsity": 0.5, "progressbar": False, "feedforward_modules": [], "sparse_rate": 0.1},
+    "num_virtual_tokens": 3,
+    "cpt_token_ids": [1, 2, 3],
+    "token_indices": [7, 3],
+    "adapter_layers": 1,
+    "target_r": 1,
+    "sparsity": 0.5,
+    "progressbar": False,
+    "feedforward_modules": [],
+    "sparse_rate": 0.1,
 }
-# Not drawn: they make a trained model's outputs random, need data, or describe the model rather than the method.
-_FIXED = {"inference_mode", "fan_in_fan_out", "progressbar", "sample_at_inference", "use_asa"}
+# Not drawn: they describe the model, make its outputs random, need a callback, or train what PEFT has no file for.
+_FIXED = {"inference_mode", "fan_in_fan_out", "progressbar", "sample_at_inference", "use_asa", "use_trainable_adapters"}
 _NOT_MERGED = "kasa_config", "use_bdlora", "alora_invocation_tokens"
 
 

@@ -166,6 +166,11 @@ class AdapterSet:
             check_against_peft(adapter, fit.skeleton)
         if self._options.merge_lora:
             require_mergeable(adapter)
+        if adapter.absent_factors:
+            self._notes.warn(
+                "MiCA's frozen lora_B is in no file, so PEFT computes it from the base as it loads the adapter. "
+                "Load it on the kind of device that training set it up on."
+            )
 
     def export(self, adapter: AdapterParts, base: Mapping[str, LazyTensor], fit: Fit | None, dtype: DType) -> Adapter:
         """The config keeps the order of its keys: in `alpha_pattern` and its like, the first match wins."""

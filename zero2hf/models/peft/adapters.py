@@ -24,6 +24,7 @@ from zero2hf.tensors import FLOAT32, DType, LazyTensor, take
 
 PROMPT_KEY = "prompt_embeddings"
 _EMBEDDINGS = ("embed_tokens", "lm_head")  # PEFT saves their base weights when they are targets
+FACTOR = re.compile(r"(.*\.lora_(?:embedding_)?)([AB])(\.weight)?")
 _TOKENS = ".trainable_tokens_delta"
 _NOT_SAVED = ("ranknum", "trainable_tokens_original")
 
@@ -67,6 +68,13 @@ class AdapterParts:
             return list(next(matches, []))
 
         return {name: rows_of(name) for name in trained}
+
+    @property
+    def absent_factors(self) -> list[str]:
+        """The keys of LoRA's factors whose partner is here, and which are not."""
+        matches = filter(None, map(FACTOR.fullmatch, self.tensors))
+        partners = (f"{match[1]}{'B' if match[2] == 'A' else 'A'}{match[3] or ''}" for match in matches)
+        return [key for key in partners if key not in self.tensors]
 
     def whole(self, parts: SplitWeights) -> list[LazyTensor]:
         """The whole tensors of the base model that it replaces on loading."""
@@ -159,9 +167,10 @@ def _add_frozen(adapter: AdapterParts, saved: Mapping[str, LazyTensor]) -> None:
         return  # the file of some other adapter
     for key, tensor in saved.items():
         if is_method_key(key, adapter.config) and key not in adapter.tensors:
-            if not tensor.numel:
+            if tensor.numel:
+                adapter.tensors[key] = tensor
+            elif not adapter.config.is_computed_on_load(key):
                 raise _lost(key, adapter.config)
-            adapter.tensors[key] = tensor
 
 
 def _add_frozen_base(adapter: AdapterParts, saved: Mapping[str, LazyTensor], parts: SplitWeights) -> None:
@@ -196,7 +205,8 @@ def gather_adapter(name: str, config: AdapterConfig, parts: SplitWeights, rescue
     if rescue:
         _add_frozen_base(adapter, saved, parts)
     for parsed, weight in weights.items():
-        if weight.tensor is None and parsed.attribute not in _NOT_SAVED and parsed.key not in adapter.tensors:
+        is_needed = parsed.attribute not in _NOT_SAVED and not config.is_computed_on_load(parsed.key)
+        if is_needed and weight.tensor is None and parsed.key not in adapter.tensors:
             raise _lost(parsed.key, config)
     if config.document.get("mask_type", "random") != "random" and not saved:  # SHiRA's, from the user's own function
         raise _lost("shira_indices", config)

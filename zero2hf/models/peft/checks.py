@@ -6,13 +6,11 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from zero2hf.errors import ModelError
-from zero2hf.models.peft.adapters import AdapterParts, base_name, is_method_key
+from zero2hf.models.peft.adapters import FACTOR, AdapterParts, base_name, is_method_key
 from zero2hf.models.peft.names import MODULES_TO_SAVE
 
 if TYPE_CHECKING:
     from zero2hf.libraries.skeleton import Skeleton
-
-_FACTOR = re.compile(r"(.*\.lora_(?:embedding_)?)([AB])(\.weight)?")
 
 
 def for_module(document: dict[str, Any], module: str, patterns: str, default: str) -> Any:
@@ -41,13 +39,11 @@ def check_by_names(adapter: AdapterParts) -> None:
         return
     if not all(isinstance(document.get(key), (int, float)) for key in ("r", "lora_alpha")):
         raise config.misfit("its r and lora_alpha are not both numbers")
+    if absent := [key for key in adapter.absent_factors if not config.is_computed_on_load(key)]:
+        raise ModelError(f"{absent[0]} was frozen and left out, and is in no file. Use --raw for what was trained.")
     for key, tensor in adapter.tensors.items():
-        if not (match := _FACTOR.fullmatch(key)):
-            continue
-        other = f"{match[1]}{'B' if match[2] == 'A' else 'A'}{match[3] or ''}"
-        if other not in adapter.tensors:
-            raise ModelError(f"The checkpoint holds {key} without {other}, which was frozen and left out. Use --raw.")
-        if match[2] == "B" or document.get("target_parameters") or document.get("use_bdlora"):
+        match = FACTOR.fullmatch(key)
+        if not match or match[2] == "B" or document.get("target_parameters") or document.get("use_bdlora"):
             continue
         stem = key.rpartition(".lora_")[0]
         module = base_name(stem)
@@ -108,5 +104,5 @@ def check_against_peft(adapter: AdapterParts, skeleton: Skeleton) -> None:
     for key in sorted(saved.keys() - ours.keys()):
         if base_name(key) in skeleton.shapes:
             adapter.borrowed.setdefault(key, True)
-        elif f".{MODULES_TO_SAVE}." not in key:
+        elif f".{MODULES_TO_SAVE}." not in key and not config.is_computed_on_load(key):
             raise config.misfit(f"it expects {key}")

@@ -50,6 +50,10 @@ class AdapterConfig:
     def repeats_change_on_load(self) -> bool:
         return self.initialisation in _REPEATABLE
 
+    def is_computed_on_load(self, key: str) -> bool:
+        """MiCA's frozen factor comes from the base's weights, and the Trainer leaves it out at stage 3."""
+        return self.initialisation == "mica" and key.endswith((".lora_B.weight", ".lora_embedding_B"))
+
     def weights_beside(self) -> dict[str, LazyTensor]:
         """The content of the adapter's file in the same folder, if there is one."""
         entry = find_entry(self.origin.parent, ADAPTER_ENTRIES)

@@ -42,6 +42,8 @@ def require_mergeable(adapter: AdapterParts) -> None:
         raise ModelError(
             f"{config.origin} uses {what}, which cannot be merged. Leave out --merge-lora to get the adapter."
         )
+    if absent := adapter.absent_factors:
+        raise ModelError(f"{absent[0]} was frozen and left out. Leave out --merge-lora to get the adapter.")
 
 
 class _Merge:
