@@ -61,19 +61,11 @@ def test_a_config_without_the_biases_that_were_trained(tmp_path, out):
         zero2hf.convert(tmp_path / "step", out)
 
 
-@pytest.mark.parametrize(
-    ("change", "options"),
-    [
-        ({"model_type": "vllama3", "architectures": ["VLlama3ForCausalLM"]}, {}),
-        ({"model_type": "idefics", "architectures": ["IdeficsForCausalLM"]}, {"no_model_check": True}),
-    ],
-)
-def test_m4s_own_model_types_keep_their_training_names(case, change, options):
+@pytest.mark.parametrize("options", [{}, {"no_model_check": True}])
+@pytest.mark.parametrize(("kind", "name"), [("vllama3", "VLlama3ForCausalLM"), ("idefics", "IdeficsForCausalLM")])
+def test_m4s_own_model_types_keep_their_training_names(case, kind, name, options):
     case = case("m4-z3-lora")
-    edit_json(case.checkpoint / "unwrapped_model" / "config.json", **change)
-    if options:
-        with pytest.raises(zero2hf.ModelError, match="--no-model-check"):
-            zero2hf.convert(case.checkpoint)
+    edit_json(case.checkpoint / "unwrapped_model" / "config.json", model_type=kind, architectures=[name])
     result = zero2hf.convert(case.checkpoint, **options)
     assert result.model_class is None and "not checked" in result.warnings[0]
     assert_same(tensors_in(result.model_dir), cast(case.expected("model"), torch.bfloat16))

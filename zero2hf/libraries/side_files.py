@@ -6,11 +6,11 @@ import codecs
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
-from zero2hf.filesystems.files import is_dir, is_file, is_plain_name, list_folder, read_small
+from zero2hf import limits
+from zero2hf.filesystems.files import is_dir, is_file, is_plain_name, list_folder, read_small, source_file
 
 # A tokenizer's files belong together, so they all come from one folder.
 _TOKENIZER = (
@@ -37,8 +37,11 @@ _SINGLES = (
     "*processor_config.json",
     "audio_tokenizer_config.json",
     "*_tokenizer/*",
+    "spk_dict.pt",  # Omni's voices
 )
-HUB_PATTERNS = ("config.json", *_TOKENIZER, *_TEMPLATES, *_SINGLES)
+_DATA = ("*.pt", "*.npy", "*.npz", "*.mvn")
+_NOT_DATA = re.compile(r"model|optim|scheduler|scaler|rng|state|consolidated|checkpoint|adapter|extra_tensors")
+HUB_PATTERNS = ("config.json", *_TOKENIZER, *_TEMPLATES, *_SINGLES, "*.py")
 
 
 def _matching(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
@@ -73,18 +76,24 @@ def collect_side_files(folders: Sequence[Path]) -> dict[str, bytes]:
     return {name: _content(path) for name, path in sorted(paths.items())}
 
 
+def collect_data_files(folder: Path) -> dict[str, bytes]:
+    """What a model's code may load from its folder besides weights, such as voices or filter banks."""
+    paths = {name: path for name, path in _matching(folder, _DATA).items() if not _NOT_DATA.search(name)}
+    return {name: read_small(path) for name, path in paths.items() if source_file(path).size <= limits.HEADER_BYTES}
+
+
 def has_tokenizer(files: Iterable[str]) -> bool:
     return any(fnmatch(name, pattern) for name in files for pattern in (*_TOKENIZER, "*processor_config.json"))
 
 
-def _auto_map_modules(files: dict[str, bytes]) -> Iterator[str]:
+def _auto_map_modules(files: Mapping[str, bytes]) -> Iterator[str]:
     for name, content in files.items():
         if name.endswith("config.json") and b"auto_map" in content:
             references = json.dumps(json.loads(content).get("auto_map"))
             yield from re.findall(r'"(\w+)\.\w+"', references)  # those with `repo--` stay on the Hub
 
 
-def collect_code(files: dict[str, bytes], folders: Sequence[Path]) -> dict[str, bytes]:
+def collect_code(files: Mapping[str, bytes], folders: Sequence[Path]) -> dict[str, bytes]:
     """The modules that the configs among `files` name, and all that those import beside themselves."""
     code: dict[str, bytes] = {}
     pending = list(_auto_map_modules(files))
@@ -100,11 +109,6 @@ def collect_code(files: dict[str, bytes], folders: Sequence[Path]) -> dict[str, 
     return code
 
 
-def count_tokens(files: Mapping[str, bytes]) -> int:
-    """One more than the highest id of a token that was added to the tokenizer among `files`; 0 if none was."""
-    ids = [-1]
-    with suppress(ValueError, TypeError, LookupError, AttributeError):
-        ids += json.loads(files.get("added_tokens.json", "{}")).values()
-        ids += map(int, json.loads(files.get("tokenizer_config.json", "{}")).get("added_tokens_decoder", ()))
-        ids += (token["id"] for token in json.loads(files.get("tokenizer.json", "{}")).get("added_tokens", ()))
-    return 1 + max(number for number in ids if isinstance(number, int))
+def missing_code(files: Mapping[str, bytes]) -> list[str]:
+    """The modules that the configs among `files` name, and that are not among them."""
+    return sorted({f"{module}.py" for module in _auto_map_modules(files)} - files.keys())

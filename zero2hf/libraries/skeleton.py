@@ -60,6 +60,19 @@ class Skeleton(ABC):
     def tie_changes_forward(self) -> bool:
         return False
 
+    @property
+    def submodels(self) -> list[str]:
+        """The prefixes of the smallest models that this one is composed of."""
+        return []
+
+    def parts(self) -> Iterator[Skeleton]:
+        """The models inside this one that can be loaded and trained alone."""
+        return iter(())
+
+    def around(self, part: Skeleton) -> Whole | None:
+        """This model with the config of `part` in its place, if it has one."""
+        return None
+
     def renamed(self, name: str) -> str:
         """A saved name after the renames of loading, before any fusing or splitting."""
         return name
@@ -108,12 +121,22 @@ class Skeleton(ABC):
 
 
 @dataclass(frozen=True)
+class Whole:
+    """A model of which a part was trained."""
+
+    skeleton: Skeleton
+    names: Mapping[str, str]  # its name for each tensor of the part that it has a place for
+
+
+@dataclass(frozen=True)
 class Classes:
     """The classes that a config can stand for."""
 
     skeleton: Callable[[Any, Document, DType, Path], Any]  # builds the `Skeleton` of one of them
     declared: Any | None  # what the config, or an adapter's task, names
     alternatives: Callable[[], Iterable[Any]] = tuple  # the others, found late: importing one is not free
+    own_class: str | None = None  # what the config names, if that is not loaded and the classes can only stand in
+    has_code: bool = False  # the config names code for the model, which was not run
 
 
 def subclasses(parent: Any) -> Iterator[Any]:

@@ -2,36 +2,42 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from zero2hf.core.checkpoint import Checkpoint, Role, Weights
 from zero2hf.core.location import Location
-from zero2hf.core.model import Adapter, Model, Tensors, json_bytes
+from zero2hf.core.model import Adapter, Document, Model, Tensors, json_bytes
 from zero2hf.errors import ModelError
 from zero2hf.filesystems.files import read_json
 from zero2hf.libraries import classes_of, library_of
-from zero2hf.libraries.side_files import count_tokens
+from zero2hf.libraries.side_files import collect_data_files
+from zero2hf.libraries.skeleton import Skeleton
 from zero2hf.libraries.transformers import config as config_edits
+from zero2hf.libraries.transformers.special_tokens import aligned_configs, count_tokens
 from zero2hf.models import raw
 from zero2hf.models.composite import build_parts
 from zero2hf.models.hints import Hints
-from zero2hf.models.matching.completion import Completed, complete_checked, complete_unchecked, is_named
+from zero2hf.models.matching import submodule
+from zero2hf.models.matching.base_weights import require_only_frozen_absent
+from zero2hf.models.matching.completion import Completed, Completer, is_named
+from zero2hf.models.matching.match import Fit
+from zero2hf.models.matching.model_class import Chooser
 from zero2hf.models.matching.prefix import guess_prefix
-from zero2hf.models.model_folders import ModelFolders
-from zero2hf.models.peft.adapter_set import AdapterSet, holds_changed_base, require_repeatable
+from zero2hf.models.matching.sizes import buildable, resize
+from zero2hf.models.matching.unchecked import complete_unchecked
+from zero2hf.models.model_folders import Base, ModelFolders
+from zero2hf.models.peft.adapter_set import AdapterSet, beside_model, holds_changed_base, require_repeatable
 from zero2hf.models.peft.adapters import AdapterParts, base_name
 from zero2hf.models.peft.names import unwrapped
+from zero2hf.models.peft.replication import replicated_config, replicated_layers
 from zero2hf.models.training_names import SplitWeights, TrainingNames, clean_names
 from zero2hf.notes import Notes
 from zero2hf.options import ModelOptions
-from zero2hf.tensors import BFLOAT16, DType, Shape
+from zero2hf.tensors import BFLOAT16, Shape
 from zero2hf.text import some
-
-if TYPE_CHECKING:
-    from zero2hf.models.matching.match import Fit
 
 
 class ModelBuilder:
@@ -47,7 +53,7 @@ class ModelBuilder:
         classes = classes_of(origin, self._options, sources.folders) if origin else None
         if not origin or not classes or not classes.declared:
             return {}
-        return dict(classes.skeleton(classes.declared, read_json(origin), BFLOAT16, origin).shapes)
+        return dict(classes.skeleton(classes.declared, buildable(read_json(origin)), BFLOAT16, origin).shapes)
 
     def shape_of(self, name: str) -> Shape | None:
         """The model's shape for a training name under any wrappers."""
@@ -66,54 +72,65 @@ class ModelBuilder:
         """The model of one config. The arguments are narrowed to it, and so stand in for the builder's own."""
         location, notes = checkpoint.location, self._notes
         adapter_set = AdapterSet(location, hints, options, notes)
-        names = TrainingNames(clean_names(checkpoint.weights), adapter_set.method_prefixes())
-        if not names.parsed:
-            adapter_set.require_none_expected(names)
-        adapter_config = adapter_set.main_config if names.parsed else {}
-        named = adapter_config.get("base_model_name_or_path") or hints.base
-        sources = ModelFolders(location, options, named, adapter_config.get("revision"), notes)
-        job = _Job(checkpoint, names, adapter_set, sources, options.dtype or location.trainer.dtype, options, notes)
+        job = _Job(checkpoint, adapter_set, hints, options, notes)
         return job.run(options.needs_model or options.merge_lora or (bool(options.base) and not options.adapter_only))
 
 
+def _with_tokenizers_ids(model: Model, skeleton: Skeleton | None) -> Model:
+    """`model` with the special tokens of its tokenizer in its configs, as the Trainer put them there."""
+    if not (aligned := aligned_configs(model.files)):
+        return model
+    if skeleton and "config.json" in aligned:
+        skeleton = skeleton.with_document(json.loads(aligned["config.json"]))
+    adapters = [replace(adapter, needs_exported_base=True) for adapter in model.adapters]
+    return replace(model, skeleton=skeleton, adapters=adapters, files={**model.files, **aligned})
+
+
 class _Job:
+    """Builds the model of one config."""
+
+    # What `_match` finds:
+    fit: Fit | None  # None where no class has checked the names
     parts: SplitWeights
-    fit: Fit | None
     adapters: list[AdapterParts]
-    incomplete: bool
+    incomplete: bool  # the checkpoint lacks some of the model
 
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        names: TrainingNames,
-        adapter_set: AdapterSet,
-        sources: ModelFolders,
-        forced: DType | None,
-        options: ModelOptions,
-        notes: Notes,
+        self, checkpoint: Checkpoint, adapter_set: AdapterSet, hints: Hints, options: ModelOptions, notes: Notes
     ) -> None:
-        self.checkpoint, self.names, self.adapter_set, self.sources = checkpoint, names, adapter_set, sources
-        self.forced, self.dtype, self.options, self.notes = forced, forced or checkpoint.precision, options, notes
-        self.named_extras = (*checkpoint.location.trainer.extras, *options.extra)
+        self.checkpoint, self.adapter_set, self.options, self.notes = checkpoint, adapter_set, options, notes
+        self.trainer = checkpoint.location.trainer
+        self.forced = options.dtype or self.trainer.dtype
+        self.dtype = self.forced or checkpoint.precision
+        self.named_extras = (*self.trainer.extras, *options.extra)
+        self.names = TrainingNames(clean_names(checkpoint.weights), adapter_set.method_prefixes())
+        if not self.names.parsed:
+            adapter_set.require_none_expected(self.names)
+        named = self._adapter_config.get("base_model_name_or_path") or hints.base
+        self.sources = ModelFolders(checkpoint.location, options, named, self._adapter_config.get("revision"), notes)
+
+    @property
+    def _adapter_config(self) -> Document:
+        return self.adapter_set.main_config if self.names.parsed else {}
 
     def run(self, wants_model: bool) -> Model:
         """An adapter needs no config of its base, and so no network: one is fetched only for a model."""
         origin = self.sources.find_config()
         may_be_alone = bool(self.names.parsed) and not wants_model
         if may_be_alone:
-            self._sort(origin)
-            trained = self._trained_beside_adapters()
-            if self.adapters and (self.options.adapter_only or (self.incomplete and not trained)):
+            origin = self._match(origin)
+            changed = self._changed_beside_adapters()
+            if self.adapters and (self.options.adapter_only or (self.incomplete and not changed)):
                 self._check()
-                return self._adapters_alone(trained, origin)
+                return self._adapters_alone(changed, origin)
             if self.adapters and self.incomplete and not self.sources.named:
                 raise ModelError(
-                    f"Besides its adapter, the run trained {some(trained)}, and the rest of the base is not in the "
-                    "checkpoint. Pass --base to export both, or --adapter-only."
+                    f"Besides its adapter, the run trained {some(changed)}, and the rest of the base is not in the "
+                    "checkpoint. Pass --base to export both: what --adapter-only gives is not the trained model."
                 )
         if not may_be_alone or origin is None:
             origin = self.sources.require_config()
-            self._sort(origin)
+            self._match(origin)
         try:
             self._check()
             return self._with_model(origin)
@@ -122,62 +139,107 @@ class _Job:
                 raise
             raise ModelError(f"{error} It was trained under transformers 5: try converting with that.") from error
 
-    def _sort(self, origin: Path | None) -> None:
-        names, prefix = self.names, self.options.prefix
-        adapter_config = self.adapter_set.main_config if names.parsed else {}
-        if origin and (classes := classes_of(origin, self.options, self.sources.folders, adapter_config)):
-            from zero2hf.models.matching.model_class import Chooser
+    def _document(self, origin: Path) -> Document:
+        document = read_json(origin)
+        config_edits.require_plausible(document, origin)
+        return replicated_config(self._adapter_config, document)
 
-            self.fit = Chooser(self.checkpoint, names, prefix, self.notes).choose(
-                classes, read_json(origin), self.dtype, origin
-            )
-            self.parts, self.incomplete = self.fit.parts, bool(self.fit.unfilled())
+    def _is_extra(self, name: str) -> bool:
+        return is_named(name, self.named_extras)
+
+    def _choose(self, origin: Path, names: TrainingNames, adapter_config: Document) -> Fit | None:
+        document = self._document(origin)
+        classes = classes_of(origin, self.options, self.sources.folders, adapter_config)
+        chooser = Chooser(self.checkpoint, names, self.options.prefix, self._is_extra)
+        return chooser.choose(classes, document, self.dtype, origin) if classes else None
+
+    def _match(self, origin: Path | None) -> Path | None:
+        """Sort the tensors by the config at `origin`, if there is one. Returns the config that it used."""
+        if around := self._match_around_submodule(origin):
+            origin = around
         else:
-            prefix = names.peft_root() or guess_prefix(names.weights, prefix, self.checkpoint.location.trainer)
-            self.parts, self.fit = names.sort(prefix, lambda name: False), None
-            self.incomplete = self.parts.looks_incomplete(self.checkpoint.frozen_excluded)
+            self._sort(self._choose(origin, self.names, self._adapter_config) if origin else None)
         self.adapters = [] if self.options.raw else self.adapter_set.gather(self.parts, rescue=self.incomplete)
+        return origin
+
+    def _sort(self, fit: Fit | None) -> None:
+        self.fit, names = fit, self.names
+        if fit:
+            self.parts, self.incomplete = fit.parts, bool(fit.unfilled())
+        else:
+            prefix = names.peft_root() or guess_prefix(names.weights, self.options.prefix, self.trainer)
+            self.parts = names.sort(prefix, lambda name: False)
+            self.incomplete = self.parts.looks_incomplete(self.checkpoint.frozen_excluded)
+
+    def _match_around_submodule(self, origin: Path | None) -> Path | None:
+        """If PEFT wrapped only a sub-module of the model, go on as if its adapter had been put on the whole."""
+        root = None if self.options.raw else submodule.wrapped_submodule(self.names, self.options.prefix, self.trainer)
+        if root and not origin and (folder := self.sources.named_on_this_machine()):
+            origin = folder / "config.json"
+        if not root or not origin:
+            return None
+        names = TrainingNames(submodule.without_wrapper(self.names.weights, root), self.adapter_set.method_prefixes())
+        try:
+            fit = self._choose(origin, names, {})
+        except ModelError:
+            return None  # matching what PEFT wrapped says more about why
+        if fit and not submodule.surrounds(fit, root, self.trainer):
+            return None
+        if not fit and not submodule.seems_surrounded(names.weights, root, read_json(origin), self.trainer):
+            return None
+        self.names = names
+        self._sort(fit)
+        inner, adapter_names = root.removeprefix(self.parts.prefix), self.parts.adapter_names
+        self.adapter_set.rewrite_configs(lambda config: submodule.widened(config, inner, adapter_names))
+        return origin
 
     def _check(self) -> None:
         if self.fit:
-            from zero2hf.models.matching.match import resize
-
-            self.fit = resize(self.fit, self.notes)
+            rows = [row for adapter in self.adapters for rows in adapter.token_rows.values() for row in rows]
+            self.fit = resize(self.fit, self.notes, least_tokens=1 + max(rows, default=-1))
         for adapter in self.adapters:
             self.adapter_set.check(adapter, self.fit)
 
-    def _trained(self) -> Weights:
-        """What training changed under the model's prefix, and no adapter's file holds."""
+    def _changed(self) -> Weights:
+        """What training changed under the model's prefix, and no adapter's file holds.
+
+        That includes the statistics of a batch norm, which change even while it is frozen.
+        """
+        base = self.parts.base
         lent = {base_name(key) for adapter in self.adapters for key in adapter.borrowed}
-        return {name: w for name, w in self.parts.base.items() if w.role is Role.TRAINED and name not in lent}
+        norms = {name.rpartition(".")[0] for name in base if name.endswith(".num_batches_tracked")}
+        return {
+            name: weight
+            for name, weight in base.items()
+            if name not in lent
+            and (weight.role is Role.TRAINED or (weight.role is Role.BUFFER and name.rpartition(".")[0] in norms))
+        }
 
-    def _trained_beside_adapters(self) -> list[str]:
-        strays = set(self.fit.strays) if self.fit else set()
-        named = () if self.fit else self.named_extras
-        return [name for name in self._trained() if name not in strays and not is_named(name, named)]
-
-    def _statistics(self) -> list[str]:
-        """Batch norm changes these even in a frozen model."""
-        return [name for name in self.parts.base if name.endswith(".running_mean")]
+    def _changed_beside_adapters(self) -> list[str]:
+        if self.fit:
+            strays = set(self.fit.strays)
+            return [name for name in self._changed() if name not in strays]
+        return [name for name in self._changed() if not self._is_extra(name)]
 
     def _extras(self, leftovers: Weights) -> Tensors:
         extras = raw.as_trained(leftovers, self.forced)
-        if unnamed := [name for name in extras.values if not is_named(name, self.named_extras)]:
+        if unnamed := [name for name in extras.values if not self._is_extra(name)]:
             self.notes.warn(f"The export has no place for {some(unnamed)}. They are kept in a file beside it.")
         return extras
 
-    def _adapters_alone(self, trained: list[str], origin: Path | None) -> Model:
+    def _packaged(self, model: Model) -> Model:
+        return library_of(model.config_path).package(model, self.sources.folders, self.options, self.notes)
+
+    def _adapters_alone(self, changed: list[str], origin: Path | None) -> Model:
         parts, notes = self.parts, self.notes
         for adapter in self.adapters:
             require_repeatable(adapter.config)
-        if trained:
-            notes.warn(f"The run also trained {some(trained)}, so this adapter alone is not the trained model.")
-        if statistics := self._statistics():
-            notes.warn(f"Training may have changed {some(statistics)}, which no adapter holds. --base keeps them.")
+        if changed:
+            notes.warn(f"The run also trained {some(changed)}, so this adapter alone is not the trained model.")
         if not self.options.adapter_only:
             why = "is quantised in" if parts.packed else "is frozen and not in"
             notes.remark(f"The base model {why} the checkpoint, so the adapter is exported alone.")
-        beside = {parts.prefix + parts.wrapped[name]: w for name, w in self._trained().items() if not w.tied_to}
+        beside = {parts.prefix + parts.wrapped[name]: w for name, w in self._changed().items() if not w.tied_to}
         adapters = [self.adapter_set.export(each, parts.tensors, self.fit, self.dtype) for each in self.adapters]
         extras = self._extras(beside | parts.distinct_outside())
         model = self._packaged(Model(self.dtype, adapters=adapters, extras=extras, config_path=origin))
@@ -187,37 +249,64 @@ class _Job:
             notes.warn(f"{added} The adapter lacks the new rows, so resize the base as training did before loading it.")
         return model
 
-    def _packaged(self, model: Model) -> Model:
-        return library_of(model.config_path).package(model, self.sources.folders, self.options, self.notes)
+    def _base(self, origin: Path) -> Base | None:
+        """The base, which is downloaded only if the checkpoint lacks something."""
+        checkpoint, options, parts = self.checkpoint, self.options, self.parts
+        is_sure = checkpoint.frozen_excluded or bool(parts.packed) or len(parts.tensors) < len(parts.base)
+        if self.fit and self.incomplete:
+            is_bases_config = bool(options.base) and not options.config and not self.sources.is_near(origin)
+            require_only_frozen_absent(self.fit, is_bases_config and not is_sure and not self.adapters)
+        base = self.sources.require_base() if self.incomplete else self.sources.base_at_hand()
+        if not self.fit and self.incomplete and not base:
+            absent = some(sorted({*parts.base.keys() - parts.tensors.keys(), *parts.packed})) or "any that were frozen"
+            raise ModelError(f"The checkpoint was saved without some weights ({absent}). Pass --base.")
+        return base and replace(base, tensors=replicated_layers(self._adapter_config, base.tensors))
+
+    def _complete(self, origin: Path, base: Base | None, merged: AdapterParts | None) -> Completed:
+        if self.fit:
+            completer = Completer(self.fit, self.adapters, self.sources, self.named_extras, self.options, self.notes)
+            return completer.complete(base)
+        source = base if self.incomplete or self.checkpoint.may_lack_frozen else None
+        return complete_unchecked(self.parts, self._document(origin), source, merged, self.named_extras, self.forced)
 
     def _with_model(self, origin: Path) -> Model:
         merged = self.adapters[0] if self.options.merge_lora else None
         if merged:
             holds_changed_base(merged, self.parts, merging=True)
-        if self.fit:
-            done = complete_checked(self.fit, self.adapters, merged, self.sources, self.named_extras, self.notes)
-        else:
-            done = complete_unchecked(self.parts, merged, self.incomplete, self.sources, self.named_extras, self.forced)
+        base = self._base(origin)
+        done = self._complete(origin, base, merged)
         if self.options.raw:
             weights = raw.with_filled(self.checkpoint.weights, self.parts, done.by_training_name)
             return raw.state_dict(self.checkpoint, weights, self.forced, self.options, self.notes)
-        document = done.skeleton.document if done.skeleton else read_json(origin)
+        own_class = self.fit.own_class if self.fit else None
+        document = done.document | ({"architectures": [own_class]} if own_class else {})
+        self._report_other_class(origin, document)
+        is_as_base = base is not None and base.document.get("architectures") == document.get("architectures")
+        files = collect_data_files(base.folder) if base and is_as_base else {}
         model = Model(
             self.dtype,
             done.tensors,
             done.skeleton,
-            [] if merged else [self._adapter_on_model(adapter, done, origin) for adapter in self.adapters],
+            [] if merged else [self._adapter_on_model(adapter, done) for adapter in self.adapters],
             self._extras(done.leftovers),
-            {"config.json": json_bytes(config_edits.untied(document) if done.untied else document)},
+            files | {"config.json": json_bytes(document)},
             recipe=json_bytes(merged.config.document) if merged else b"",
             config_path=origin,
         )
-        return self._packaged(model)
+        model = self._packaged(model)
+        if self.sources.lacks_trainers_config(origin):
+            model = _with_tokenizers_ids(model, done.skeleton)
+        return replace(model, skeleton=None) if own_class else model
 
-    def _adapter_on_model(self, adapter: AdapterParts, done: Completed, origin: Path) -> Adapter:
+    def _report_other_class(self, origin: Path, document: Document) -> None:
+        config = read_json(origin)
+        named, found = some(config.get("architectures") or ()), some(document.get("architectures") or ())
+        if named and named != found and self.fit and self.fit.skeleton.name == found:
+            self.notes.warn(f"{origin} says {named}, but the tensors are those of a {found}: exported as one.")
+
+    def _adapter_on_model(self, adapter: AdapterParts, done: Completed) -> Adapter:
         result = self.adapter_set.export(adapter, done.by_training_name, self.fit, self.dtype)
-        if holds_changed_base(adapter, self.parts, merging=False):  # or loading would change it a second time
-            return replace(result, config=result.config | {"init_lora_weights": True}, needs_exported_base=True)
-        resized = (self.fit and self.fit.resized) or self.sources.named_differs(read_json(origin))
-        changed = self._trained_beside_adapters() or self._statistics() or resized
-        return replace(result, needs_exported_base=bool(changed) or not result.config.get("base_model_name_or_path"))
+        is_resized = bool(self.fit and self.fit.resized) or self.sources.named_differs(done.document)
+        is_changed = is_resized or bool(self._changed_beside_adapters())
+        result = replace(result, needs_exported_base=is_changed or not result.config.get("base_model_name_or_path"))
+        return beside_model(result, adapter, self.parts)

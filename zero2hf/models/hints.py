@@ -51,9 +51,10 @@ def read_hints(location: Location, client_state: dict[Any, Any]) -> Hints:
             return _from_xtuner(text)
         except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
             return Hints()
-    with suppress(CheckpointError):  # ms-swift's, if it is there and not some other program's
-        arguments = read_json(location.step_folder / "args.json")
-        names = [name for key in ("model_dir", "model") if isinstance(name := arguments.get(key), str)]
-        if "model_dir" in arguments and names:
-            return Hints(next((name for name in names if is_dir(Path(name))), names[-1]))
+    for folder in (location.step_folder, *location.folders(location.trainer.config)):
+        with suppress(CheckpointError):  # ms-swift's, if it is there and not some other program's
+            arguments = read_json(folder / "args.json")
+            names = [name for key in ("model_dir", "model") if isinstance(name := arguments.get(key), str)]
+            if "model_dir" in arguments and names:
+                return Hints(next((name for name in names if is_dir(Path(name))), names[-1]))
     return Hints()

@@ -85,9 +85,12 @@ def _download(name: str, files: Sequence[str], weights: bool, revision: str | No
 
 
 def fetch_folder(name: str, files: Sequence[str], weights: bool, revision: str | None = None) -> Path:
+    """The folder `name`, or else the Hub's."""
+    return local_folder(name) or fetch_from_hub(name, files, weights, revision)
+
+
+def fetch_from_hub(name: str, files: Sequence[str], weights: bool, revision: str | None) -> Path:
     """Downloads only `files`, and of the weights one format. Offline, what `from_pretrained` cached is enough."""
-    if folder := local_folder(name):
-        return folder
     if not is_id(name):
         raise ModelError(f"{name} does not exist. Give the model's folder or its Hub id with --base or --config.")
     try:

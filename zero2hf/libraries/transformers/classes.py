@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ _TASKS = {
     "TOKEN_CLS": "TOKEN_CLASSIFICATION",
     "QUESTION_ANS": "QUESTION_ANSWERING",
 }
+# Names in configs for what is one of transformers' own classes: OpenRLHF's classifiers, and T5's first name.
+_ALIASES = ("RewardModel", "CriticModel", "T5WithLMHeadModel")
 
 
 def _classes(config_class: Any, declared: Any | None, others: Sequence[str] = ()) -> Classes:
@@ -61,7 +64,7 @@ def _remote(auto_map: dict[str, str], name: str | None, folders: Sequence[Path])
         except Exception as error:
             raise ModelError(
                 f"The code for {reference} cannot be loaded from {folder}: {error!r}. "
-                "Pass --config with the folder that has it, or --no-model-check."
+                "Give --config the folder that has it."
             ) from error
 
     references = {reference for key, reference in auto_map.items() if key.startswith("AutoModel")}
@@ -73,6 +76,13 @@ def _remote(auto_map: dict[str, str], name: str | None, folders: Sequence[Path])
     model_class = load(named.pop())
     config_class = load(auto_map["AutoConfig"]) if "AutoConfig" in auto_map else model_class.config_class
     return _classes(config_class, model_class)
+
+
+def _stock_class(name: str | None, of_type: Sequence[str]) -> Any | None:
+    """transformers' class of that name, which FSDP or an early release may have spelled a little differently."""
+    plain = (name or "_").removeprefix("FSDP")
+    found = getattr(transformers, next((each for each in of_type if each.lower() == plain.lower()), plain), None)
+    return found if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel) else None
 
 
 def find_classes(
@@ -88,17 +98,18 @@ def find_classes(
     if model_type not in transformers.CONFIG_MAPPING:
         return None
     by_task = internals.class_names(model_type)
-    task = adapter_config.get("task_type")
-    wrapped = (adapter_config.get("auto_mapping") or {}).get("base_model_class")  # PEFT records it for want of a task
-    name = wrapped if any(wrapped in names for names in by_task.values()) else name
-    for_task = by_task.get(_TASKS[task], []) if task in _TASKS else []
-    # An adapter that brings a head outranks the config, which is the base model's.
-    if for_task and name not in for_task and (name is None or task in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")):
-        name = for_task[0]
-    declared = getattr(transformers, name or "_", None) or getattr(
-        transformers, (name or "_").removeprefix("FSDP"), None
-    )
     others = list(dict.fromkeys(other for names in by_task.values() for other in names))
-    if not isinstance(declared, type) or not issubclass(declared, transformers.PreTrainedModel):
-        declared = None
-    return _classes(transformers.CONFIG_MAPPING[model_type], declared, others) if declared or others else None
+    stock = _stock_class(name, others)
+    own_class = None if stock or name in _ALIASES else name
+    for_task = by_task.get(_TASKS.get(str(adapter_config.get("task_type")), "?"), [])
+    wrapped = (adapter_config.get("auto_mapping") or {}).get("base_model_class")  # PEFT records it for want of a task
+    declared = _stock_class(wrapped, others) if wrapped in others else stock
+    # An adapter that brings a head outranks the config, which is the base model's.
+    brings_head = adapter_config.get("task_type") in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
+    if for_task and (declared is None or (brings_head and declared.__name__ not in for_task)):
+        declared = _stock_class(for_task[0], others)
+    if not declared and not others:
+        return None
+    has_code = any(key.startswith("AutoModel") for key in document.get("auto_map") or ())
+    classes = _classes(transformers.CONFIG_MAPPING[model_type], declared, others)
+    return replace(classes, own_class=own_class, has_code=has_code)

@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from zero2hf.core.model import Document
+from zero2hf.errors import ModelError
 from zero2hf.tensors import DType
 
-_TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "decoder")
+_TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "decoder", "thinker_config")
+# Counts of modules that are built one by one. Real models stay far below these, and building takes seconds at them.
+_LAYERS = re.compile(r"(?!max_)(\w*_)?(n?layers?|depths?|blocks|stages|codebooks|quantizers)")
+_MOST_LAYERS = 2048
+_MOST_EXPERTS = 800_000  # in all layers together
 
 
 def as_arguments(document: Document) -> Document:
@@ -27,6 +34,44 @@ def _sections(document: Document) -> Iterator[Document]:
             yield from _sections(value)
 
 
+def text_sections(document: Document) -> list[Document]:
+    """`document` and the sections that lead to its language model's, which comes last."""
+    inner = next((document[key] for key in _TEXT_SECTIONS if isinstance(document.get(key), dict)), None)
+    return [document] if inner is None else [document, *text_sections(inner)]
+
+
+def vocabulary_of(document: Document) -> int | None:
+    sizes = (section.get("vocab_size") for section in reversed(text_sections(document)))
+    return next((size for size in sizes if isinstance(size, int)), None)
+
+
+def _largest(value: object) -> int:
+    return max((item for item in (value if isinstance(value, list) else [value]) if isinstance(item, int)), default=0)
+
+
+def require_plausible(document: Document, origin: Path) -> None:
+    """Refuse a config of a size that no checkpoint has, before building it takes hours."""
+    for section in _sections(document):
+        layers = {key: _largest(value) for key, value in section.items() if _LAYERS.fullmatch(key)}
+        experts = {key: _largest(value) for key, value in section.items() if key.endswith("experts")}
+        for counts, most in ((layers, _MOST_LAYERS), (experts, _MOST_EXPERTS // max([1, *layers.values()]))):
+            if key := next((key for key, number in counts.items() if number > most), None):
+                raise ModelError(
+                    f"{origin} sets {key} to {counts[key]:,}, which fits no checkpoint. "
+                    "Give --config the config that training used."
+                )
+
+
+def with_section(document: Document, path: Sequence[str], part: Document) -> Document:
+    """`document` with the settings of a part's own config in the section at `path`."""
+    edited = section = copy.deepcopy(document)
+    for key in path:
+        section[key] = section.get(key) or {}
+        section = section[key]
+    section.update({key: value for key, value in part.items() if key not in ("architectures", "transformers_version")})
+    return edited
+
+
 def with_dtype(document: Document, dtype: DType) -> Document:
     edited = copy.deepcopy(document)
     edited.pop("quantization_config", None)  # what is exported is never quantised
@@ -41,10 +86,12 @@ def with_dtype(document: Document, dtype: DType) -> Document:
 
 def with_vocabulary(document: Document, old: int, new: int) -> Document:
     edited = copy.deepcopy(document)
-    texts = [edited[key] for key in _TEXT_SECTIONS if isinstance(edited.get(key), dict)]
-    for section in (edited, *texts):
-        if section.get("vocab_size", old if section is (texts or [edited])[0] else None) == old:
+    *outer, text = text_sections(edited)
+    for section in outer:
+        if section.get("vocab_size") == old:
             section["vocab_size"] = new
+    if text.get("vocab_size", old) == old:
+        text["vocab_size"] = new
     return edited
 
 
@@ -56,7 +103,7 @@ def with_labels(document: Document, count: int) -> Document:
 
 def untied(document: Document) -> Document:
     edited = copy.deepcopy(document)
-    for section in (edited, *(edited[key] for key in _TEXT_SECTIONS if isinstance(edited.get(key), dict))):
+    for section in text_sections(edited):
         section["tie_word_embeddings"] = False
     return edited
 

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from zero2hf.core.model import Document, Model, json_bytes
 from zero2hf.filesystems.files import read_json
-from zero2hf.libraries.side_files import collect_code, collect_side_files, has_tokenizer
+from zero2hf.libraries.side_files import collect_code, collect_side_files, has_tokenizer, missing_code
 from zero2hf.libraries.skeleton import Classes
 from zero2hf.libraries.transformers.config import with_dtype
 from zero2hf.notes import Notes
 from zero2hf.options import ModelOptions
+from zero2hf.text import some
 
 
 class Transformers:
@@ -32,32 +33,42 @@ class Transformers:
         files = collect_side_files(folders)
         if model.weights is None:
             files.pop("generation_config.json", None)
-            return replace(model, files=files)
-        files |= model.files
-        if not has_tokenizer(files):
-            notes.remark("There is no tokenizer to carry over. --config takes one from a folder or the Hub.")
-        if model.skeleton is None:
-            document = json.loads(files["config.json"])
-            files["config.json"] = json_bytes(with_dtype(document, model.dtype))
-            _warn_unchecked(document, options, notes)
-        elif "generation_config.json" not in files:
-            from zero2hf.libraries.transformers.skeleton import Skeleton
-
-            if isinstance(model.skeleton, Skeleton) and (derived := model.skeleton.generation_config()):
-                files["generation_config.json"] = derived
-        if options.trust_remote_code and model.config_path:
-            files |= collect_code(files, [model.config_path.parent, *folders])
+        else:
+            files |= model.files
+            files |= _configs(model, files, options, notes)
+            if not has_tokenizer(files):
+                notes.remark("There is no tokenizer to carry over. --config takes one from a folder or the Hub.")
+        files |= collect_code(files, [*([model.config_path.parent] if model.config_path else []), *folders])
+        if absent := missing_code(files):
+            notes.warn(f"The configs name {some(absent)}, which is in no folder at hand. Copy it to the output.")
         return replace(model, files=files)
 
 
+def _configs(model: Model, files: Mapping[str, bytes], options: ModelOptions, notes: Notes) -> dict[str, bytes]:
+    """The config of a model that no class has seen, or the generation config that its class derives."""
+    if model.skeleton is None:
+        document = json.loads(files["config.json"])
+        _warn_unchecked(document, options, notes)
+        return {"config.json": json_bytes(with_dtype(document, model.dtype))}
+    from zero2hf.libraries.transformers.skeleton import Skeleton
+
+    if "generation_config.json" in files or not isinstance(model.skeleton, Skeleton):
+        return {}
+    derived = model.skeleton.generation_config()
+    return {"generation_config.json": derived} if derived else {}
+
+
 def _warn_unchecked(document: Document, options: ModelOptions, notes: Notes) -> None:
-    why = f"transformers does not know the model type '{document.get('model_type')}'"
-    remote = "--trust-remote-code checks them, and copies the code that loading needs"
-    remedy = remote if document.get("auto_map") else "--import MODULE brings in your own class"
-    notes.warn(
-        "The tensors keep their training names and were not checked against a model"
-        + ("." if options.no_model_check else f", since {why}. {remedy}.")
-    )
+    message = "The tensors keep their training names and were not checked against a model"
+    if options.no_model_check:
+        notes.warn(f"{message}.")
+        return
+    name = some(document.get("architectures") or ()) or f"the model type '{document.get('model_type')}'"
+    if document.get("auto_map") and not options.trust_remote_code:
+        remedy = " --trust-remote-code runs its code to check them."
+    else:
+        remedy = "" if options.imports else " --import MODULE brings in your own class."
+    notes.warn(f"{message}, since transformers has no class for {name}.{remedy}")
 
 
 LIBRARY = Transformers()

@@ -6,7 +6,7 @@ import inspect
 import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from zero2hf.core.model import Document, Tensors
 from zero2hf.errors import Error, ModelError
 from zero2hf.libraries import skeleton
 from zero2hf.libraries.transformers import config as config_edits
-from zero2hf.libraries.transformers import internals
+from zero2hf.libraries.transformers import internals, parts
 from zero2hf.libraries.transformers.tracing import Trace
 from zero2hf.tensors import FLOAT32, DType, LazyTensor, origin_of
 
@@ -40,6 +40,7 @@ class Skeleton(skeleton.Skeleton):
 
     def __init__(self, model_class: Any, config_class: Any, document: Document, dtype: DType, origin: Path) -> None:
         self._config_class, self.name, self.origin = config_class, model_class.__name__, origin
+        config_edits.require_plausible(document, origin)
         with self._asking_transformers("build"):
             document = config_edits.with_dtype(document, dtype) | {"architectures": [self.name]}
             if not internals.CONVERTS_ON_LOAD:
@@ -63,8 +64,7 @@ class Skeleton(skeleton.Skeleton):
         except Exception as error:
             raise ModelError(
                 f"transformers {transformers.__version__} cannot {to} {self.name} as {self.origin} describes it: "
-                f"{error!r:.300}. Check that config, or pass another with --config. For a DeepSpeed checkpoint, "
-                "--no-model-check keeps the training names."
+                f"{error!r:.300}. Give --config the config that training used."
             ) from error
 
     def make_config(self) -> Any:
@@ -97,6 +97,24 @@ class Skeleton(skeleton.Skeleton):
     def tie_changes_forward(self) -> bool:
         """T5 and its kin scale their output by whether the config says tied."""
         return "tie_word_embeddings" in inspect.getsource(self.model_class.forward)
+
+    @property
+    def submodels(self) -> list[str]:
+        return [prefix for prefix, model in parts.submodels(self.model).items() if not parts.submodels(model)]
+
+    def parts(self) -> Iterator[Skeleton]:
+        for model_class, config_class, document in parts.part_classes(self.model):
+            with suppress(ModelError):
+                yield Skeleton(model_class, config_class, document, self.dtype, self.origin)
+
+    def around(self, part: skeleton.Skeleton) -> skeleton.Whole | None:
+        if not isinstance(part, Skeleton) or not (located := parts.locate(part.model, self.model)):
+            return None
+        path, names = located
+        document = config_edits.with_section(self.document, path, part.document)
+        whole = Skeleton(self.model_class, self._config_class, document, part.dtype, self.origin)
+        placed = {name: there for name, there in names.items() if whole.shapes.get(there) == part.shapes[name]}
+        return skeleton.Whole(whole, placed)
 
     def renamed(self, name: str) -> str:
         return self.conversions.renamed(name)

@@ -88,5 +88,5 @@ class Trace(DispatchMode):  # type: ignore[no-untyped-call]
     def _unsupported(operation: str) -> ModelError:
         return ModelError(
             f"transformers converts this model's weights with {operation}, which zero2hf cannot follow. "
-            "Pass --no-model-check to keep the training names."
+            "Pass --no-model-check to keep the training names, which transformers 5 also loads."
         )

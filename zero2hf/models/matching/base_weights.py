@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
+from dataclasses import replace
 
-from zero2hf.core.checkpoint import Role, Weights
+from zero2hf.core.checkpoint import Role, Weights, main_dtype
+from zero2hf.core.model import Tensors
 from zero2hf.engine.compare import same_values, share_differing
 from zero2hf.errors import ModelError
-from zero2hf.libraries.skeleton import Skeleton
+from zero2hf.libraries.skeleton import Skeleton, Whole
 from zero2hf.libraries.transformers import config as config_edits
-from zero2hf.models.matching.match import Fit
+from zero2hf.models.matching.match import RIGHT_CONFIG, Fit
 from zero2hf.models.matching.prefix import layer_pattern
 from zero2hf.models.model_folders import Base
 from zero2hf.notes import Notes
@@ -17,16 +20,88 @@ from zero2hf.tensors import LazyTensor
 from zero2hf.text import count, some
 
 Named = dict[str, LazyTensor]
-_RIGHT_BASE = "Give --base the model that training started from."
+RIGHT_BASE = "Give --base the model that training started from."
+RESIZE_BASE = "The new rows were frozen and are in no file: resize the base as training did, and give --base that."
+_PREDICTS_AHEAD = re.compile(r"(^|[._])(mtp|nextn)([._]|$)")
+_LAYER_NUMBER = re.compile(r"\.(\d+)\.")
+
+
+def _layer_of(name: str) -> int:
+    return int(match[1]) if (match := _LAYER_NUMBER.search(name)) else -1
+
+
+def _is_ignored(name: str, skeleton: Skeleton) -> bool:
+    """Whether a base rightly holds `name`, although the class has no place for it: mostly multi-token prediction."""
+    text = config_edits.text_sections(skeleton.document)[-1]
+    depth, ahead = text.get("num_hidden_layers") or 0, text.get("num_nextn_predict_layers") or 0
+    is_next_layer = bool(ahead) and depth <= _layer_of(name) < depth + ahead
+    return is_next_layer or skeleton.ignores(name) or _PREDICTS_AHEAD.search(name) is not None
+
+
+def with_ignored(saved: Tensors, skeleton: Skeleton, base: Base, own_class: str | None) -> Tensors:
+    """`saved` with what the base holds for other loaders. Buffers that old releases saved stay out."""
+    if (own_class or skeleton.name) not in (base.document.get("architectures") or ()):
+        return saved
+
+    def is_old_buffer(name: str) -> bool:
+        module = skeleton.renamed(name).rpartition(".")[0]
+        return name.endswith(".inv_freq") or not skeleton.modules.isdisjoint(
+            {module, skeleton.backbone_prefix + module}
+        )
+
+    spare = {name: t for name, t in base.tensors.items() if name not in saved.values and skeleton.target(name) is None}
+    kept = {
+        name: tensor
+        for name, tensor in spare.items()
+        if (own_class and not name.endswith(".inv_freq")) or (_is_ignored(name, skeleton) and not is_old_buffer(name))
+    }
+    usual = main_dtype(base.tensors.values())
+    dtypes = {name: skeleton.dtype for name, tensor in kept.items() if tensor.dtype == usual}
+    return replace(saved, values={**saved.values, **kept}, dtypes={**saved.dtypes, **dtypes})
+
+
+def with_rest_of(whole: Whole, part: Named, base: Base) -> Named:
+    """The tensors of a trained part under the whole model's names, and the base's for all else."""
+    tensors = load_base(whole.skeleton, base) | {
+        there: part[name] for name, there in whole.names.items() if name in part
+    }
+    for name in whole.skeleton.required:
+        if name not in tensors or tensors[name].shape != whole.skeleton.shapes[name]:
+            raise ModelError(f"{base.folder} has no {name} that fits the trained part of its model. {RIGHT_BASE}")
+    return tensors
+
+
+def require_only_frozen_absent(fit: Fit, may_be_shallower: bool) -> None:
+    """Refuse to fill in what training dropped. With `may_be_shallower`, absent last layers count as dropped."""
+    dropped, cause = fit.dropped(), "None was left out for being frozen, so the trained model had no such layers."
+    if may_be_shallower and not dropped:
+        deepest: dict[str, int] = {}
+        for name in fit.place(fit.parts.tensors):
+            deepest[layer_pattern(name)] = max(_layer_of(name), deepest.get(layer_pattern(name), 0))
+        unfilled = fit.unfilled()
+        if all(_layer_of(name) > deepest.get(layer_pattern(name), _layer_of(name)) for name in unfilled):
+            dropped, cause = unfilled, "Its files do not show whether those layers were dropped or only frozen."
+    if dropped:
+        raise _lacking(fit, dropped, "the checkpoint lacks", f"{cause} {RIGHT_CONFIG}")
+
+
+def _lacking(fit: Fit, names: list[str], where: str, advice: str) -> ModelError:
+    skeleton, prefix = fit.skeleton, fit.parts.prefix
+    if spare := [*(prefix + name for name in fit.strays), *fit.parts.outside]:
+        advice = f"It has no place for {some(spare)}. {advice}"
+    return ModelError(
+        f"{skeleton.name}, as {skeleton.origin} describes it, needs {count(len(names), 'tensor')} that "
+        f"{where}: {some(prefix + name for name in names)}. {advice}"
+    )
 
 
 def load_base(skeleton: Skeleton, base: Base) -> Named:
     """The base's tensors under the model's names, tied as loading would tie them."""
     patterns = set(map(layer_pattern, skeleton.shapes))
     for name in base.tensors:
-        beyond = skeleton.target(name) is None and not skeleton.ignores(name)
+        beyond = skeleton.target(name) is None and not _is_ignored(name, skeleton)
         if beyond and layer_pattern(skeleton.renamed(name)) in patterns:
-            raise ModelError(f"{base.folder} holds {name}, so it is deeper than the trained model. {_RIGHT_BASE}")
+            raise ModelError(f"{base.folder} holds {name}, so it is deeper than the trained model. {RIGHT_BASE}")
     tensors = skeleton.load(base.tensors)
     _tie_equals(skeleton, tensors)
     return skeleton.with_ties(tensors)
@@ -49,12 +124,12 @@ def require_same_base(frozen: Named, base_tensors: Named, base: Base) -> None:
     matrices = [name for name in both if len(frozen[name].shape) > 1][:4]
     if matrices and all(share_differing(frozen[name], base_tensors[name]) > 0.5 for name in matrices):
         raise ModelError(
-            f"{matrices[0]} was frozen in training, yet differs from its namesake in {base.folder}. {_RIGHT_BASE}"
+            f"{matrices[0]} was frozen in training, yet differs from its namesake in {base.folder}. {RIGHT_BASE}"
         )
 
 
 def fill(fit: Fit, own: Named, base_tensors: Named, stand_ins: Named, base: Base | None) -> Named:
-    """`stand_ins` are an adapter's trained copies, for modules that the base lacks or has at another size."""
+    """Every tensor of the model: from `own`, else its tied twin, else the base, else an adapter's `stand_ins`."""
     skeleton = fit.skeleton
     tensors = dict(own)
     for name, twin in fit.twins(own):
@@ -72,25 +147,18 @@ def fill(fit: Fit, own: Named, base_tensors: Named, stand_ins: Named, base: Base
 
     missing = [name for name in skeleton.required if name not in tensors]
     if base and (misfit := next(filter(base_tensors.__contains__, missing), None)):
+        found, needed = base_tensors[misfit].shape, skeleton.shapes[misfit]
+        has_grown = needed[:1] == (skeleton.vocabulary,) and found < needed and found[1:] == needed[1:]
         raise ModelError(
-            f"{misfit} has the shape {base_tensors[misfit].shape} in {base.folder}, but the trained model needs "
-            f"{skeleton.shapes[misfit]}. {_RIGHT_BASE}"
+            f"{misfit} has the shape {found} in {base.folder}, but the trained model needs {needed}. "
+            + (RESIZE_BASE if has_grown else RIGHT_BASE)
         )
+    if missing and base:
+        advice = f"{RIGHT_BASE} What training initialised at random and then froze is in no file."
+        raise _lacking(fit, missing, f"neither the checkpoint nor {base.folder} holds", advice)
     if missing:
-        where = f"neither the checkpoint nor {base.folder} holds" if base else "the checkpoint lacks"
-        advice = "If they were frozen and left out, pass --base; otherwise check --config."
-        if base:
-            advice = f"{_RIGHT_BASE} What training initialised at random and then froze is in no file."
-        if fit.strays or fit.parts.outside:
-            spare = [*(fit.parts.prefix + name for name in fit.strays), *fit.parts.outside]
-            advice += (
-                f" It has no place for {some(spare)}: see --prefix, and "
-                "--no-model-check if the model only shares its name with this class."
-            )
-        raise ModelError(
-            f"{skeleton.name}, as {skeleton.origin} describes it, needs {count(len(missing), 'tensor')} that "
-            f"{where}: {some(fit.parts.prefix + name for name in missing)}. {advice}"
-        )
+        advice = "If they were frozen and left out, pass --base; otherwise the config is not training's."
+        raise _lacking(fit, missing, "the checkpoint lacks", advice)
     for name in skeleton.required:
         if skeleton.holds_floats(name) and not tensors[name].dtype.castable:
             raise ModelError(
@@ -142,8 +210,7 @@ def sort_strays(fit: Fit, is_named: Callable[[str], bool], notes: Notes) -> Weig
         else:
             raise ModelError(
                 f"The checkpoint holds {name}, for which {skeleton.name} has no place as {skeleton.origin} "
-                "describes it. Pass --config with the config that training used, --no-model-check, or --extra "
-                "if it is rightly no part of the model."
+                f"describes it. {RIGHT_CONFIG} For a class of your own, bring it in with --import."
             )
     if recomputed:
         notes.remark(f"Left out as buffers that {skeleton.name} computes itself: {some(recomputed)}.")

@@ -1,27 +1,31 @@
-"""Fits a checkpoint's tensors to a transformers class: which has which place, and at what sizes."""
+"""Fits a checkpoint's tensors to a class: which has which place."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import permutations
 
 from zero2hf.core.checkpoint import Role
 from zero2hf.errors import ModelError
 from zero2hf.libraries.skeleton import Skeleton
-from zero2hf.libraries.transformers import config as config_edits
+from zero2hf.models.matching.prefix import layer_pattern
 from zero2hf.models.training_names import SplitWeights
-from zero2hf.notes import Notes
 from zero2hf.tensors import LazyTensor, Shape
 from zero2hf.text import some
+
+RIGHT_CONFIG = "Give --config the config that training used."
 
 
 @dataclass
 class Fit:
+    """A checkpoint's tensors, sorted by their place in one class."""
+
     skeleton: Skeleton
     parts: SplitWeights
     may_lack_frozen: bool
-    resized: bool = False
+    resized: bool = False  # the vocabulary is not the config's
+    own_class: str | None = None  # the class that was trained, if the skeleton's only stands in for it
 
     def __post_init__(self) -> None:
         self.direct: dict[str, str] = {}  # training name to the model's
@@ -63,7 +67,7 @@ class Fit:
         if lost := sorted(name for name in modules if not self._holds(name)):
             raise ModelError(
                 f"The adapter sits on {some(lost)}, which {self.skeleton.name} lacks as {self.skeleton.origin} "
-                "describes it. Check --config and --prefix, or pass --no-model-check."
+                f"describes it. {RIGHT_CONFIG}"
             )
         return self.skeleton.modules.issuperset(modules) and not self.converted
 
@@ -85,7 +89,22 @@ class Fit:
         have.update([name for name, _ in self.twins(have)])
         return [name for name in self.skeleton.required if name not in have]
 
+    def dropped(self) -> list[str]:
+        """Of `unfilled`, what the trained model did not have, and a base must not bring back.
+
+        That excludes a whole tower that training deleted, and the rest of a model of which it saved no layer.
+        """
+        if self.may_lack_frozen or self.parts.packed:
+            return []
+        have, submodels = self.place(self.parts.tensors), self.skeleton.submodels
+        if all(layer_pattern(name) == name for name in have):
+            return []
+        present = tuple(prefix for prefix in submodels if any(name.startswith(prefix) for name in have))
+        lacking = [name for name in self.unfilled() if name not in self.skeleton.buffers]
+        return [name for name in lacking if not submodels or name.startswith(present)]
+
     def observed_shapes(self) -> Iterator[tuple[str, Shape]]:
+        """The shapes that the checkpoint shows, by the model's names."""
         for name, tensor in self.place(self.parts.tensors).items():
             yield name, tensor.shape
         for tensors in self.parts.adapters.values():
@@ -99,8 +118,14 @@ class Fit:
         return {name.module for name in self.parts.adapter_names if name.owner}
 
     @property
+    def misplaced_adapters(self) -> list[str]:
+        """The modules that carry an adapter and that the model lacks."""
+        return [module for module in self._adapted if not self._holds(module)]
+
+    @property
     def accounted(self) -> int:
-        return len(self.direct) + len(self.converted) + sum(map(self._holds, self._adapted))
+        """How many tensors and adapted modules have a place."""
+        return len(self.direct) + len(self.converted) + len(self._adapted) - len(self.misplaced_adapters)
 
     @property
     def is_exact(self) -> bool:
@@ -112,34 +137,3 @@ class Fit:
 
 def _is_transposed(found: Shape, expected: Shape) -> bool:
     return len(found) == 3 and found != expected and (found[0], found[2], found[1]) == expected
-
-
-def resize(fit: Fit, notes: Notes) -> Fit:
-    """Follow the tensors where training changed the vocabulary or the number of labels."""
-    fit = replace(fit)  # the trainer's own adapter file may have added tensors
-    skeleton = fit.skeleton
-    document, resized = skeleton.document, False
-    changes = {
-        (skeleton.shapes[name][0], shape[0])
-        for name, shape in fit.observed_shapes()
-        if shape and shape != skeleton.shapes[name] and shape[1:] == skeleton.shapes[name][1:]
-    }
-    remarks = []
-    for old, new in sorted(changes):
-        if old == skeleton.vocabulary:
-            document, resized = config_edits.with_vocabulary(document, old, new), True
-            remarks.append(f"The vocabulary was resized in training: the config now says {new}, not {old}.")
-        elif old == skeleton.labels:
-            document = config_edits.with_labels(document, new)
-            remarks.append(f"The head has {new} labels, not {old}: the config now says so, with stock names.")
-    if remarks:
-        fit = replace(fit, skeleton=skeleton.with_document(document), resized=resized)
-    for name, shape in fit.observed_shapes():
-        if shape != fit.skeleton.shapes[name]:
-            raise ModelError(
-                f"{name} has the shape {shape} in the checkpoint, but {fit.skeleton.shapes[name]} by "
-                f"{skeleton.origin}. Pass --config with the config that training used, or --no-model-check."
-            )
-    for remark in remarks:
-        notes.warn(remark)
-    return fit

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from zero2hf.core.checkpoint import Checkpoint
+from zero2hf.core.checkpoint import Checkpoint, Role
 from zero2hf.core.model import Document
 from zero2hf.errors import ModelError
 from zero2hf.libraries.skeleton import Classes, Skeleton
-from zero2hf.models.matching.match import Fit, resize
-from zero2hf.models.matching.prefix import match_prefix, usual_prefix, wrapped_by_peft
+from zero2hf.models.matching.match import RIGHT_CONFIG, Fit
+from zero2hf.models.matching.prefix import layer_pattern, match_prefix, usual_prefix, wrapped_by_peft
+from zero2hf.models.matching.sizes import buildable, resize
 from zero2hf.models.training_names import TrainingNames
 from zero2hf.notes import Notes
 from zero2hf.tensors import DType
@@ -36,8 +39,12 @@ def _has_right_shapes(fit: Fit) -> bool:
 
 
 class Chooser:
-    def __init__(self, checkpoint: Checkpoint, names: TrainingNames, prefix: str | None, notes: Notes) -> None:
-        self._checkpoint, self._names, self._prefix, self._notes = checkpoint, names, prefix, notes
+    """Tries classes against a checkpoint. `is_extra` accepts the names that are known to be no part of the model."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, names: TrainingNames, prefix: str | None, is_extra: Callable[[str], bool]
+    ) -> None:
+        self._checkpoint, self._names, self._prefix, self._is_extra = checkpoint, names, prefix, is_extra
 
     def _try(self, skeleton: Skeleton) -> Fit:
         names, trainer = self._names, self._checkpoint.location.trainer
@@ -63,31 +70,64 @@ class Chooser:
             return lacks_nothing and not may_lack and bool(declared.unfilled())
         return _score(fit) > _score(declared) and (lacks_nothing or may_lack)
 
-    def choose(self, classes: Classes, document: Document, dtype: DType, origin: Path) -> Fit:
+    def _best(self, classes: Classes, document: Document, dtype: DType, origin: Path) -> Fit:
         def attempt(model_class: Any) -> Fit:
             return self._try(classes.skeleton(model_class, document, dtype, origin))
 
         declared = attempt(classes.declared) if classes.declared else None
+        if declared and declared.is_exact:
+            return declared
+        fits, failures = [], []
+        for model_class in classes.alternatives():
+            try:
+                fits.append(attempt(model_class))
+            except ModelError as error:
+                failures.append(error)
+        if not declared and not fits:
+            raise failures[0] if failures else ModelError(f"{origin} names no class of its library. {RIGHT_CONFIG}")
+        best = max([*filter(None, [declared]), *fits], key=_score)
+        if not classes.own_class and (best.strays or best.misplaced_adapters or not best.accounted or best.dropped()):
+            fits += self._fits_of_parts((declared or best).skeleton)
+        better = [fit for fit in fits if not declared or self._is_better(fit, declared)]
+        return _single(better, origin) or declared or best
+
+    def _fits_of_parts(self, whole: Skeleton) -> list[Fit]:
+        """A part is a classifier only if its head was trained: the whole model has none to give it."""
         fits = []
-        if not (declared and declared.is_exact):
-            for model_class in classes.alternatives():
-                with suppress(ModelError):
-                    fits.append(attempt(model_class))
-        best = _single([fit for fit in fits if not declared or self._is_better(fit, declared)], origin) or declared
-        if not best:
-            raise ModelError(f"No class of transformers can be built from {origin}. Pass --no-model-check.")
-        named, found = some(document.get("architectures") or ()), best.skeleton.name
-        if named and named != found and declared:
-            self._notes.warn(f"{origin} says {named}, but the tensors are those of a {found}: exported as one.")
-        elif named and named != found:
-            self._notes.warn(
-                f"transformers has no class {named}, so the checkpoint is exported as a {found}. "
-                "To keep your own class, pass --import MODULE or --no-model-check."
-            )
-        return best
+        for part in whole.parts():
+            with suppress(ModelError):
+                fits.append(self._try(part))
+        most = max((fit.accounted for fit in fits if fit.skeleton.labels is None), default=0)
+        return [fit for fit in fits if fit.skeleton.labels is None or fit.accounted > most]
+
+    def _is_other_architecture(self, fit: Fit) -> bool:
+        """Whether the trained model has modules of a kind that the class lacks, or lacks a kind that it has."""
+        parts, is_wrapped = fit.parts, self._checkpoint.location.trainer.wraps or self._prefix
+        strays = [name for name in fit.strays if parts.base[name].role is not Role.BUFFER]
+        strays = [name for name in strays if not self._is_extra(parts.prefix + name)]
+        outside = [name for name in parts.distinct_outside() if not is_wrapped and not self._is_extra(name)]
+        kinds, trained_kinds = (
+            set(map(layer_pattern, fit.skeleton.shapes)),
+            set(map(layer_pattern, fit.direct.values())),
+        )
+        has_more = outside or fit.misplaced_adapters or not kinds.issuperset(map(layer_pattern, strays))
+        return bool(has_more) or not trained_kinds.issuperset(map(layer_pattern, fit.dropped()))
+
+    def choose(self, classes: Classes, document: Document, dtype: DType, origin: Path) -> Fit | None:
+        """`None` if the config names a class of its own, for which none of `classes` can stand in."""
+        document = buildable(document)
+        if not classes.own_class:
+            fit = self._best(classes, document, dtype, origin)
+            return None if classes.has_code and fit.strays and self._is_other_architecture(fit) else fit
+        with suppress(ModelError):
+            fit = self._best(classes, document, dtype, origin)
+            if not self._is_other_architecture(fit) and _has_right_shapes(fit):
+                return replace(fit, own_class=classes.own_class)
+        return None
 
 
 def _single(fits: list[Fit], origin: Path) -> Fit | None:
+    """The one that fits best, if there are any."""
     best = [fit for fit in fits if _score(fit) == max(map(_score, fits))]
     for is_likely in (_has_right_shapes, lambda fit: not _splits_a_module(fit), _lacks_nothing):
         best = list(filter(is_likely, best)) or best if len(best) > 1 else best

@@ -1,0 +1,79 @@
+"""PEFT wrapped round a sub-module, such as a backbone or a language model, as an adapter on the whole model."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+
+from zero2hf.core.checkpoint import Role, Weights
+from zero2hf.core.location import Trainer
+from zero2hf.core.model import Document
+from zero2hf.libraries.transformers.config import text_sections
+from zero2hf.models.matching.match import Fit
+from zero2hf.models.matching.prefix import usual_prefix, wrapped_by_peft
+from zero2hf.models.peft.names import MODULES_TO_SAVE, PEFT_PREFIX, AdapterName
+from zero2hf.models.training_names import TrainingNames
+
+
+def wrapped_submodule(names: TrainingNames, given: str | None, trainer: Trainer) -> str | None:
+    """The prefix of what `get_peft_model` wrapped, unless that is known to be the model."""
+    known = given or usual_prefix(names.weights, trainer)
+    wrapper = None if names.peft_root() else wrapped_by_peft(names.parsed, known)
+    root = (wrapper or "").removesuffix(PEFT_PREFIX)
+    return root if root and len(root) > len(known or "") else None
+
+
+def without_wrapper(weights: Weights, root: str) -> Weights:
+    """`weights` as they would be named had the adapter been injected, with no `PeftModel` at `root`."""
+    wrapper = root + PEFT_PREFIX
+
+    def plain(name: str) -> str:
+        return root + name.removeprefix(wrapper) if name.startswith(wrapper) else name
+
+    return {plain(name): replace(w, tied_to=w.tied_to and plain(w.tied_to)) for name, w in weights.items()}
+
+
+def surrounds(fit: Fit, root: str, trainer: Trainer) -> bool:
+    """Whether the model of `fit` lies around `root`, and is not some other module that has an attribute so named."""
+    prefix = fit.parts.prefix
+    if prefix == root or not root.startswith(prefix) or (trainer.wraps and not prefix) or fit.misplaced_adapters:
+        return False
+    inner = root.removeprefix(prefix)
+    if any(not name.startswith(inner) for name in (*fit.direct, *fit.converted)):
+        return True
+    has_own_head = any(fit.parts.base[name].role is Role.TRAINED for name in fit.strays)
+    return not has_own_head and any(name.startswith(inner) for name in fit.unfilled())  # the rest is frozen too
+
+
+def seems_surrounded(names: Collection[str], root: str, document: Document, trainer: Trainer) -> bool:
+    """`surrounds` for a model without a class: its config has a language model inside, or its head lies outside."""
+    has_head = any(name.startswith("lm_head.") for name in names)
+    return not trainer.wraps and (has_head or len(text_sections(document)) > 1 or root == "language_model.")
+
+
+def widened(config: Document, inner: str, names: Collection[AdapterName]) -> Document:
+    """The config of an adapter on the sub-module `inner`, rewritten for the whole model, which has `names`."""
+    start = re.escape(inner)
+    changes: Document = {"task_type": None, "auto_mapping": None}
+    for key in ("target_modules", "feedforward_modules"):
+        if isinstance(config.get(key), str) and config[key] != "all-linear":
+            changes[key] = f"{start}(?:{config[key].removeprefix('^')})"
+
+    excluded = config.get("exclude_modules") or ()
+    if isinstance(excluded, str):
+        patterns = [excluded.removeprefix("^")]
+    else:
+        patterns = [rf"(?:.*\.)?{re.escape(name)}" for name in excluded]
+    changes["exclude_modules"] = "|".join([f"(?!{start}).*", *(f"{start}(?:{pattern})" for pattern in patterns)])
+
+    if saved := sorted({name.module for name in names if name.attribute == MODULES_TO_SAVE}):
+        changes[MODULES_TO_SAVE] = saved
+    for key in ("rank_pattern", "alpha_pattern"):
+        if overrides := config.get(key):
+            # A key matches from any dot on, or with `^` from the start. Both now begin after `inner`.
+            changes[key] = {
+                f"^{start}(?:{pattern[1:]})" if pattern.startswith("^") else rf"^{start}(?:.*\.)?(?:{pattern})": value
+                for pattern, value in overrides.items()
+            }
+    return config | changes
