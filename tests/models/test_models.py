@@ -343,6 +343,8 @@ def test_tokens_whose_frozen_rows_are_in_no_file(case, out):
     (case.checkpoint / "tokenizer.json").write_text('{"added_tokens": [{"id": 69}]}')
     with pytest.raises(zero2hf.ModelError, match=r"70 tokens.*67 rows"):
         zero2hf.convert(case.checkpoint, out, merge_lora=True)
-    assert "resize the base" in zero2hf.convert(case.checkpoint, out).warnings[0]
+    with pytest.raises(zero2hf.ModelError, match=r"70 tokens.*67 rows.*--base"):
+        zero2hf.convert(case.checkpoint, out)
+    assert "resize the base" in zero2hf.convert(case.checkpoint, out, adapter_only=True).warnings[0]
     (case.base / "tokenizer.json").write_text('{"added_tokens": [{"id": 69}]}')  # some models ship like that
     assert not zero2hf.convert(case.checkpoint, out, merge_lora=True, force=True).warnings

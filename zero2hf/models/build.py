@@ -16,8 +16,8 @@ from zero2hf.libraries import classes_of, library_of
 from zero2hf.libraries.side_files import collect_data_files
 from zero2hf.libraries.skeleton import Skeleton
 from zero2hf.libraries.transformers import config as config_edits
-from zero2hf.libraries.transformers.special_tokens import aligned_configs, count_tokens
-from zero2hf.models import raw
+from zero2hf.libraries.transformers.special_tokens import aligned_configs
+from zero2hf.models import adapter_base, raw
 from zero2hf.models.composite import build_parts
 from zero2hf.models.hints import Hints
 from zero2hf.models.matching import submodule
@@ -234,6 +234,7 @@ class _Job:
         parts, notes = self.parts, self.notes
         for adapter in self.adapters:
             require_repeatable(adapter.config)
+        self._require_sufficient_base(origin)
         if changed:
             notes.warn(f"The run also trained {some(changed)}, so this adapter alone is not the trained model.")
         if not self.options.adapter_only:
@@ -242,12 +243,23 @@ class _Job:
         beside = {parts.prefix + parts.wrapped[name]: w for name, w in self._changed().items() if not w.tied_to}
         adapters = [self.adapter_set.export(each, parts.tensors, self.fit, self.dtype) for each in self.adapters]
         extras = self._extras(beside | parts.distinct_outside())
-        model = self._packaged(Model(self.dtype, adapters=adapters, extras=extras, config_path=origin))
-        tokens = count_tokens(model.files)
-        has_rows = any(tensor.shape[:1] >= (tokens,) for each in self.adapters for tensor in each.whole(parts))
-        if not has_rows and (added := self.sources.added_beyond_vocabulary(self.sources.named_on_this_machine())):
-            notes.warn(f"{added} The adapter lacks the new rows, so resize the base as training did before loading it.")
-        return model
+        return self._packaged(Model(self.dtype, adapters=adapters, extras=extras, config_path=origin))
+
+    def _require_sufficient_base(self, origin: Path | None) -> None:
+        """Refuse an adapter alone, unless that was asked for, if its base lacks what training added and froze."""
+        base = self.sources.named_on_this_machine()
+        rows = adapter_base.new_rows(self.sources, base, origin)
+        lost = adapter_base.lost_head(self.adapters[0], base)
+        if rows and not adapter_base.holds_rows(self.adapters, self.parts, rows):
+            grown = f"Training had {rows.stop} tokens, but the embedding in {base} has {rows.start} rows"
+            if adapter_base.knows_rows(self.adapters, self.sources, rows):
+                self.notes.warn(f"{grown}: resize the base before loading the adapter, as AutoPeftModel does.")
+            else:
+                lost = f"{grown}. The new rows were frozen and are in no file."
+        if lost and self.options.adapter_only:
+            self.notes.warn(f"{lost} Set up or resize the base as training did before loading the adapter.")
+        elif lost:
+            raise ModelError(f"{lost} Set up or resize the base as training did, save it, and pass it as --base.")
 
     def _base(self, origin: Path) -> Base | None:
         """The base, which is downloaded only if the checkpoint lacks something."""
@@ -306,7 +318,11 @@ class _Job:
 
     def _adapter_on_model(self, adapter: AdapterParts, done: Completed) -> Adapter:
         result = self.adapter_set.export(adapter, done.by_training_name, self.fit, self.dtype)
-        is_resized = bool(self.fit and self.fit.resized) or self.sources.named_differs(done.document)
-        is_changed = is_resized or bool(self._changed_beside_adapters())
-        result = replace(result, needs_exported_base=is_changed or not result.config.get("base_model_name_or_path"))
+        needs_exported_base = (
+            not result.config.get("base_model_name_or_path")
+            or bool(self.fit and self.fit.resized)
+            or bool(self._changed_beside_adapters())
+            or adapter_base.is_other_than_named(done, adapter, self.fit, self.sources)
+        )
+        result = replace(result, needs_exported_base=needs_exported_base)
         return beside_model(result, adapter, self.parts)

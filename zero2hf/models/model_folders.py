@@ -104,13 +104,6 @@ class ModelFolders:
         loaded, _ = self._named_folders()
         return loaded[0] if len(loaded) == 1 else None
 
-    def named_differs(self, document: Document) -> bool:
-        """Whether the named base is at hand, and of another type or vocabulary than the config `document`."""
-        if (folder := self.named_on_this_machine()) is None:
-            return False
-        named = _config_in(folder)
-        return named.get("model_type") != document.get("model_type") or vocabulary_of(named) != vocabulary_of(document)
-
     def is_near(self, config: Path) -> bool:
         """Whether `config` lies with the checkpoint, and so is training's own."""
         return config.parent in self._near
@@ -131,14 +124,10 @@ class ModelFolders:
             return False
         return is_shown_by_tensors or self.is_near(origin) or bool(ours)
 
-    def added_beyond_vocabulary(self, base: Path | None) -> str | None:
-        """Says so if training's tokenizer has tokens that neither the base's tokenizer nor its embedding has."""
-        if base is None or not exists(base / "config.json"):
-            return None
-        rows, tokens = vocabulary_of(read_json(base / "config.json")), count_tokens(collect_side_files(self.folders))
-        if rows is None or tokens <= max(rows, count_tokens(collect_side_files([base]))):
-            return None
-        return f"Training's tokenizer has {tokens} tokens, but the embedding in {base} has {rows} rows."
+    def tokens_beyond(self, base: Path) -> int:
+        """How many tokens training's tokenizer has, if that is more than the tokenizer of `base` has; else 0."""
+        tokens = count_tokens(collect_side_files(self.folders))
+        return tokens if tokens > count_tokens(collect_side_files([base])) else 0
 
     def _use_named(self, weights: bool) -> Path:
         assert self.named

@@ -41,7 +41,7 @@ def count_tokens(files: Mapping[str, bytes]) -> int:
     return 1 + max(token_ids(files, added_only=True).values(), default=-1)
 
 
-def _special_ids(files: Mapping[str, bytes]) -> dict[str, int]:
+def special_ids(files: Mapping[str, bytes]) -> dict[str, int]:
     """The ids of the end, start and padding tokens, under their keys in a config."""
     settings = _document(files, "special_tokens_map.json") | _document(files, "tokenizer_config.json")
     ids, special = token_ids(files), {}
@@ -66,7 +66,7 @@ def aligned_configs(files: Mapping[str, bytes]) -> dict[str, bytes]:
     config, generation = _document(files, "config.json"), _document(files, "generation_config.json")
     *outer, text = text_sections(config)
     rows = text.get("vocab_size")
-    for key, number in _special_ids(files).items():
+    for key, number in special_ids(files).items():
         if isinstance(rows, int) and number >= rows:
             continue  # no model can be built with a padding token that has no row
         if number in _listed(text.get(key)) and (not generation or number in _listed(generation.get(key))):

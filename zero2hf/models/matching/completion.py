@@ -157,6 +157,13 @@ class Completer:
         return {name: tensor for key, tensor in copies.items() if (name := self._fit.model_name(base_name(key)))}
 
     def _require_all_rows(self, base: Base) -> None:
-        is_as_base = self._fit.skeleton.vocabulary == vocabulary_of(base.document)
-        if is_as_base and (added := self._sources.added_beyond_vocabulary(base.folder)):
-            raise ModelError(f"{added} {base_weights.RESIZE_BASE}")
+        rows = vocabulary_of(base.document)
+        if (
+            rows
+            and rows == self._fit.skeleton.vocabulary
+            and (tokens := self._sources.tokens_beyond(base.folder)) > rows
+        ):
+            raise ModelError(
+                f"Training's tokenizer has {tokens} tokens, but the embedding in {base.folder} has {rows} rows. "
+                + base_weights.RESIZE_BASE
+            )

@@ -10,11 +10,13 @@ from zero2hf.core.checkpoint import Role
 from zero2hf.errors import ModelError
 from zero2hf.libraries.skeleton import Skeleton
 from zero2hf.models.matching.prefix import layer_pattern
+from zero2hf.models.peft.names import MODULES_TO_SAVE
 from zero2hf.models.training_names import SplitWeights
 from zero2hf.tensors import LazyTensor, Shape
 from zero2hf.text import some
 
 RIGHT_CONFIG = "Give --config the config that training used."
+_ROW_AXIS = {"lora_embedding_A": 1, "lora_B": 0}  # along which a LoRA factor shows the vocabulary
 
 
 @dataclass
@@ -109,9 +111,14 @@ class Fit:
             yield name, tensor.shape
         for tensors in self.parts.adapters.values():
             for parsed, weight in tensors.items():
-                whole = parsed.attribute == "modules_to_save" and self.model_name(parsed.module + parsed.rest)
-                if whole and weight.tensor:
-                    yield whole, weight.tensor.shape
+                if not weight.tensor:
+                    continue
+                if parsed.attribute == MODULES_TO_SAVE and (own := self.model_name(parsed.module + parsed.rest)):
+                    yield own, weight.tensor.shape
+                elif parsed.attribute in _ROW_AXIS and (own := self.model_name(f"{parsed.module}.weight")):
+                    rows, *rest = self.skeleton.shapes[own]
+                    if rows == self.skeleton.vocabulary and layer_pattern(own) == own and len(rest) == 1:
+                        yield own, (weight.tensor.shape[_ROW_AXIS[parsed.attribute]], *rest)
 
     @property
     def _adapted(self) -> set[str]:
