@@ -24,7 +24,7 @@ from zero2hf.models.matching import submodule
 from zero2hf.models.matching.base_weights import require_only_frozen_absent
 from zero2hf.models.matching.completion import Completed, Completer, is_named
 from zero2hf.models.matching.match import Fit
-from zero2hf.models.matching.model_class import Chooser
+from zero2hf.models.matching.model_class import AmbiguousClass, Chooser
 from zero2hf.models.matching.prefix import guess_prefix
 from zero2hf.models.matching.sizes import buildable, resize
 from zero2hf.models.matching.unchecked import complete_unchecked
@@ -150,7 +150,7 @@ class _Job:
     def _choose(self, origin: Path, names: TrainingNames, adapter_config: Document) -> Fit | None:
         document = self._document(origin)
         classes = classes_of(origin, self.options, self.sources.folders, adapter_config)
-        chooser = Chooser(self.checkpoint, names, self.options.prefix, self._is_extra)
+        chooser = Chooser(self.checkpoint, names, adapter_config, self.options.prefix, self._is_extra)
         return chooser.choose(classes, document, self.dtype, origin) if classes else None
 
     def _match(self, origin: Path | None) -> Path | None:
@@ -173,23 +173,30 @@ class _Job:
 
     def _match_around_submodule(self, origin: Path | None) -> Path | None:
         """If PEFT wrapped only a sub-module of the model, go on as if its adapter had been put on the whole."""
-        root = None if self.options.raw else submodule.wrapped_submodule(self.names, self.options.prefix, self.trainer)
-        if root and not origin and (folder := self.sources.named_on_this_machine()):
+        roots = submodule.wrapped_submodules(self.names, self.options.prefix, self.trainer)
+        if roots and not origin and (folder := self.sources.named_on_this_machine()):
             origin = folder / "config.json"
-        if not root or not origin:
+        if not roots or not origin or self.options.raw:
             return None
-        names = TrainingNames(submodule.without_wrapper(self.names.weights, root), self.adapter_set.method_prefixes())
+        names = TrainingNames(submodule.without_wrappers(self.names.weights, roots), self.adapter_set.method_prefixes())
         try:
-            fit = self._choose(origin, names, {})
+            fit = self._choose(origin, names, submodule.evidence_of_whole(self._adapter_config))
+        except AmbiguousClass:
+            raise
         except ModelError:
             return None  # matching what PEFT wrapped says more about why
-        if fit and not submodule.surrounds(fit, root, self.trainer):
+        if fit and not submodule.surrounds(fit, roots, self.trainer):
             return None
-        if not fit and not submodule.seems_surrounded(names.weights, root, read_json(origin), self.trainer):
+        if not fit and not submodule.seems_surrounded(names.weights, roots, read_json(origin), self.trainer):
             return None
+        if len(roots) > 1 and not self.options.adapter_config:
+            raise ModelError(
+                f"PEFT wraps {some(root[:-1] for root in roots)} apart, and a saved config describes only one. "
+                "Pass --adapter-config with one whose targets, rank_pattern and alpha_pattern cover them all."
+            )
         self.names = names
         self._sort(fit)
-        inner, adapter_names = root.removeprefix(self.parts.prefix), self.parts.adapter_names
+        inner, adapter_names = [root.removeprefix(self.parts.prefix) for root in roots], self.parts.adapter_names
         self.adapter_set.rewrite_configs(lambda config: submodule.widened(config, inner, adapter_names))
         return origin
 

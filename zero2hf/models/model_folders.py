@@ -84,15 +84,17 @@ class ModelFolders:
         here, is_id = absolute(name), hub.is_id(name)
         paths = [here, *(root / name for root in step.parents)] if name else []
         found = {real_path(path): path for path in reversed(paths) if is_file(path / "config.json")}
+        cached = hub.cached_folder(name, self._revision)
+        is_cached = cached is not None and find_entry(cached, MODEL_ENTRIES) is not None
         loaded: list[Path] = []
         written: list[Path] = []
         for real, path in found.items():
             holds_step = real in real_path(step).parents
-            is_guess = is_id and name.count("/") == 1 and path != here
-            is_output = (holds_step and is_id) or ((holds_step or is_guess) and self._is_newer(path))
+            is_doubtful = holds_step or is_cached or (is_id and name.count("/") == 1 and path != here)
+            is_output = (holds_step and is_id) or (is_doubtful and self._is_newer(path))
             (written if is_output else loaded).append(path)
-        if here not in loaded and (cached := hub.cached_folder(name, self._revision)):
-            loaded = [*loaded, cached] if not loaded or find_entry(cached, MODEL_ENTRIES) else loaded
+        if cached and here not in loaded and (is_cached or not loaded):
+            loaded.append(cached)
         return loaded, written
 
     def _is_newer(self, folder: Path) -> bool:
@@ -169,7 +171,7 @@ class ModelFolders:
             base = read_base(self._base)
         elif self._options.merge_lora and (folder := self.named_on_this_machine()):
             with suppress(CheckpointError):
-                base = read_base(folder)
+                base, self._base = read_base(folder), folder
         return None if base is None or base.document.get("quantization_config") else base
 
 

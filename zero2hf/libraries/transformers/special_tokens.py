@@ -20,14 +20,13 @@ def _document(files: Mapping[str, bytes], name: str) -> Document:
     return {}
 
 
-def token_ids(files: Mapping[str, bytes], added_only: bool = False) -> dict[str, int]:
+def token_ids(files: Mapping[str, bytes]) -> dict[str, int]:
     """The id of each token that the tokenizer among `files` lists in JSON."""
     tokenizer = _document(files, "tokenizer.json")
     ids: dict[str, Any] = {}
     with suppress(ValueError, TypeError, LookupError, AttributeError):
-        if not added_only:
-            words = tokenizer.get("model", {}).get("vocab") or _document(files, "vocab.json")
-            ids |= words if isinstance(words, dict) else {word: index for index, (word, _) in enumerate(words)}
+        words = tokenizer.get("model", {}).get("vocab") or _document(files, "vocab.json")
+        ids |= words if isinstance(words, dict) else {word: index for index, (word, _) in enumerate(words)}
         ids |= _document(files, "added_tokens.json")
         for number, token in _document(files, "tokenizer_config.json").get("added_tokens_decoder", {}).items():
             ids[token.get("content", number)] = int(number)
@@ -37,8 +36,8 @@ def token_ids(files: Mapping[str, bytes], added_only: bool = False) -> dict[str,
 
 
 def count_tokens(files: Mapping[str, bytes]) -> int:
-    """One more than the highest id of a token that was added to the tokenizer among `files`; 0 if none was."""
-    return 1 + max(token_ids(files, added_only=True).values(), default=-1)
+    """One more than the highest id in the tokenizer among `files`; 0 if there is none."""
+    return 1 + max(token_ids(files).values(), default=-1)
 
 
 def special_ids(files: Mapping[str, bytes]) -> dict[str, int]:

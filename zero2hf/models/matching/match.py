@@ -121,23 +121,24 @@ class Fit:
                         yield own, (weight.tensor.shape[_ROW_AXIS[parsed.attribute]], *rest)
 
     @property
-    def _adapted(self) -> set[str]:
+    def adapted(self) -> set[str]:
+        """The modules that carry an adapter."""
         return {name.module for name in self.parts.adapter_names if name.owner}
 
     @property
     def misplaced_adapters(self) -> list[str]:
         """The modules that carry an adapter and that the model lacks."""
-        return [module for module in self._adapted if not self._holds(module)]
+        return [module for module in self.adapted if not self._holds(module)]
 
     @property
     def accounted(self) -> int:
         """How many tensors and adapted modules have a place."""
-        return len(self.direct) + len(self.converted) + len(self._adapted) - len(self.misplaced_adapters)
+        return len(self.direct) + len(self.converted) + len(self.adapted) - len(self.misplaced_adapters)
 
     @property
     def is_exact(self) -> bool:
         """Whether no other class could fit better."""
-        everything = len(self.parts.base) + len(self.parts.outside) + len(self._adapted)
+        everything = len(self.parts.base) + len(self.parts.outside) + len(self.adapted)
         as_named = all(name == own for name, own in self.direct.items())
         return self.accounted == everything and as_named and (self.may_lack_frozen or not self.unfilled())
 

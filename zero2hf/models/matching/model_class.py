@@ -21,6 +21,10 @@ from zero2hf.tensors import DType
 from zero2hf.text import some
 
 
+class AmbiguousClass(ModelError):
+    """Several classes fit a checkpoint equally well."""
+
+
 def _score(fit: Fit) -> tuple[int, int]:
     """How much has a place, and then how little of it needs the backbone's prefix added."""
     return fit.accounted, -sum(name != own for name, own in fit.direct.items())
@@ -38,12 +42,27 @@ def _has_right_shapes(fit: Fit) -> bool:
     return False
 
 
+def _skips_targets(fit: Fit, adapter_config: Document) -> bool:
+    """Whether PEFT would have put the adapter on more modules, had it been given this class."""
+    targets = adapter_config.get("target_modules")
+    if not isinstance(targets, list) or any(map(adapter_config.get, ("layers_to_transform", "exclude_modules"))):
+        return False
+    ends = tuple(f".{target}" for target in targets)
+    return any(f".{module}".endswith(ends) for module in fit.skeleton.modules - fit.adapted)
+
+
 class Chooser:
     """Tries classes against a checkpoint. `is_extra` accepts the names that are known to be no part of the model."""
 
     def __init__(
-        self, checkpoint: Checkpoint, names: TrainingNames, prefix: str | None, is_extra: Callable[[str], bool]
+        self,
+        checkpoint: Checkpoint,
+        names: TrainingNames,
+        adapter_config: Document,
+        prefix: str | None,
+        is_extra: Callable[[str], bool],
     ) -> None:
+        self._adapter_config = adapter_config
         self._checkpoint, self._names, self._prefix, self._is_extra = checkpoint, names, prefix, is_extra
 
     def _try(self, skeleton: Skeleton) -> Fit:
@@ -66,8 +85,11 @@ class Chooser:
 
     def _is_better(self, fit: Fit, declared: Fit) -> bool:
         lacks_nothing, may_lack = not fit.unfilled(), fit.may_lack_frozen or bool(fit.parts.packed)
-        if _score(fit) == _score(declared):  # a bare backbone has no head to lack
-            return lacks_nothing and not may_lack and bool(declared.unfilled())
+        if _score(fit) == _score(declared):  # a bare backbone has no head to lack, and an encoder no decoder to skip
+            is_smaller = _skips_targets(declared, self._adapter_config) and not _skips_targets(
+                fit, self._adapter_config
+            )
+            return is_smaller or (lacks_nothing and not may_lack and bool(declared.unfilled()))
         return _score(fit) > _score(declared) and (lacks_nothing or may_lack)
 
     def _best(self, classes: Classes, document: Document, dtype: DType, origin: Path) -> Fit:
@@ -75,7 +97,7 @@ class Chooser:
             return self._try(classes.skeleton(model_class, document, dtype, origin))
 
         declared = attempt(classes.declared) if classes.declared else None
-        if declared and declared.is_exact:
+        if declared and declared.is_exact and not _skips_targets(declared, self._adapter_config):
             return declared
         fits, failures = [], []
         for model_class in classes.alternatives():
@@ -132,7 +154,7 @@ def _single(fits: list[Fit], origin: Path) -> Fit | None:
     for is_likely in (_has_right_shapes, lambda fit: not _splits_a_module(fit), _lacks_nothing):
         best = list(filter(is_likely, best)) or best if len(best) > 1 else best
     if len(best) > 1:
-        raise ModelError(
+        raise AmbiguousClass(
             f"The tensors fit {some(fit.skeleton.name for fit in best)} alike. "
             f"Set architectures in a copy of {origin}, and pass that with --config."
         )

@@ -95,11 +95,15 @@ def usual_prefix(names: Collection[str], trainer: Trainer) -> str | None:
     return trainer.prefix if trainer.prefix and any(name.startswith(trainer.prefix) for name in names) else None
 
 
-def wrapped_by_peft(names: Collection[str], given: str | None) -> str | None:
-    """The prefix of the module that `get_peft_model` was given, if there is one under `given`."""
+def peft_wrappers(names: Collection[str], given: str | None) -> set[str]:
+    """The prefixes of the modules under `given` that `get_peft_model` was given."""
     roots = {name[: name.index(PEFT_PREFIX)] + PEFT_PREFIX for name in names if f".{PEFT_PREFIX}" in f".{name}"}
-    if given is not None:
-        roots = {root for root in roots if root.startswith(given)}
+    return {root for root in roots if root.startswith(given or "")}
+
+
+def wrapped_by_peft(names: Collection[str], given: str | None) -> str | None:
+    """The only one of `peft_wrappers`, if there is one."""
+    roots = peft_wrappers(names, given)
     if len(roots) > 1:
         raise _several(roots)
     return roots.pop() if roots else None

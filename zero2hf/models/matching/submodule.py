@@ -11,50 +11,56 @@ from zero2hf.core.location import Trainer
 from zero2hf.core.model import Document
 from zero2hf.libraries.transformers.config import text_sections
 from zero2hf.models.matching.match import Fit
-from zero2hf.models.matching.prefix import usual_prefix, wrapped_by_peft
+from zero2hf.models.matching.prefix import peft_wrappers, usual_prefix
 from zero2hf.models.peft.names import MODULES_TO_SAVE, PEFT_PREFIX, AdapterName
 from zero2hf.models.training_names import TrainingNames
 
 
-def wrapped_submodule(names: TrainingNames, given: str | None, trainer: Trainer) -> str | None:
-    """The prefix of what `get_peft_model` wrapped, unless that is known to be the model."""
-    known = given or usual_prefix(names.weights, trainer)
-    wrapper = None if names.peft_root() else wrapped_by_peft(names.parsed, known)
-    root = (wrapper or "").removesuffix(PEFT_PREFIX)
-    return root if root and len(root) > len(known or "") else None
+def wrapped_submodules(names: TrainingNames, given: str | None, trainer: Trainer) -> tuple[str, ...]:
+    """The prefixes of what `get_peft_model` wrapped, unless one of them is known to be the model."""
+    known = given or usual_prefix(names.weights, trainer) or ""
+    wrappers = set() if names.peft_root() else peft_wrappers(names.parsed, known)
+    roots = tuple(sorted(wrapper.removesuffix(PEFT_PREFIX) for wrapper in wrappers))
+    return roots if all(len(root) > len(known) for root in roots) else ()
 
 
-def without_wrapper(weights: Weights, root: str) -> Weights:
-    """`weights` as they would be named had the adapter been injected, with no `PeftModel` at `root`."""
-    wrapper = root + PEFT_PREFIX
+def without_wrappers(weights: Weights, roots: Collection[str]) -> Weights:
+    """`weights` as they would be named had the adapter been injected, with no `PeftModel` at any of `roots`."""
 
     def plain(name: str) -> str:
-        return root + name.removeprefix(wrapper) if name.startswith(wrapper) else name
+        return name.replace(PEFT_PREFIX, "", 1) if name.partition(PEFT_PREFIX)[0] in roots else name
 
     return {plain(name): replace(w, tied_to=w.tied_to and plain(w.tied_to)) for name, w in weights.items()}
 
 
-def surrounds(fit: Fit, root: str, trainer: Trainer) -> bool:
-    """Whether the model of `fit` lies around `root`, and is not some other module that has an attribute so named."""
+def evidence_of_whole(config: Document) -> Document:
+    """What an adapter's config says of the model's class. That it was put on a bare backbone says nothing."""
+    wrapped = str((config.get("auto_mapping") or {}).get("base_model_class"))
+    return {key: config.get(key) for key in ("task_type", *(["auto_mapping"] if "For" in wrapped else []))}
+
+
+def surrounds(fit: Fit, roots: Collection[str], trainer: Trainer) -> bool:
+    """Whether the model of `fit` lies around `roots`, and is not some other module that has an attribute so named."""
     prefix = fit.parts.prefix
-    if prefix == root or not root.startswith(prefix) or (trainer.wraps and not prefix) or fit.misplaced_adapters:
+    is_inside = all(root.startswith(prefix) and root != prefix for root in roots)
+    if not is_inside or (trainer.wraps and not prefix) or fit.misplaced_adapters:
         return False
-    inner = root.removeprefix(prefix)
+    inner = tuple(root.removeprefix(prefix) for root in roots)
     if any(not name.startswith(inner) for name in (*fit.direct, *fit.converted)):
         return True
     has_own_head = any(fit.parts.base[name].role is Role.TRAINED for name in fit.strays)
     return not has_own_head and any(name.startswith(inner) for name in fit.unfilled())  # the rest is frozen too
 
 
-def seems_surrounded(names: Collection[str], root: str, document: Document, trainer: Trainer) -> bool:
+def seems_surrounded(names: Collection[str], roots: Collection[str], document: Document, trainer: Trainer) -> bool:
     """`surrounds` for a model without a class: its config has a language model inside, or its head lies outside."""
     has_head = any(name.startswith("lm_head.") for name in names)
-    return not trainer.wraps and (has_head or len(text_sections(document)) > 1 or root == "language_model.")
+    return not trainer.wraps and (has_head or len(text_sections(document)) > 1 or "language_model." in roots)
 
 
-def widened(config: Document, inner: str, names: Collection[AdapterName]) -> Document:
-    """The config of an adapter on the sub-module `inner`, rewritten for the whole model, which has `names`."""
-    start = re.escape(inner)
+def widened(config: Document, inner: Collection[str], names: Collection[AdapterName]) -> Document:
+    """The config of an adapter on the sub-modules `inner`, rewritten for the whole model, which has `names`."""
+    start = f"(?:{'|'.join(map(re.escape, inner))})"
     changes: Document = {"task_type": None, "auto_mapping": None}
     for key in ("target_modules", "feedforward_modules"):
         if isinstance(config.get(key), str) and config[key] != "all-linear":
