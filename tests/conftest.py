@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import ARCHIVES, Case
+from tests.training_runs import Run
 
 
 @pytest.fixture(scope="session")
@@ -24,3 +25,8 @@ def case(corpus_root, tmp_path):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
+
+
+@pytest.fixture
+def run(corpus_root, tmp_path):
+    return Run(corpus_root, tmp_path / "run")

@@ -6,15 +6,13 @@ import os
 from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
 
-from zero2hf.api.weights import LazyWeights
+from zero2hf.api.load import LazyWeights
 from zero2hf.core.checkpoint import Role
 from zero2hf.engine.memory import load_tensors
 from zero2hf.engine.reader import Reader
 from zero2hf.models import raw
-from zero2hf.notes import Notes
 from zero2hf.options import Options
-from zero2hf.pipeline.load import read_checkpoint
-from zero2hf.runs.locate import locate
+from zero2hf.pipeline.load import open_checkpoint_at
 from zero2hf.tensors import FLOAT32, LazyTensor, cast
 
 if TYPE_CHECKING:
@@ -47,17 +45,17 @@ def get_fp32_state_dict_from_zero_checkpoint(
     As with DeepSpeed's, float buffers become float32, and masters and frozen parameters keep their dtype.
     Unlike it, this drops no weight and checks CRCs.
     """
-    options, notes = Options.parse({}), Notes()
-    checkpoint, _ = read_checkpoint(locate(checkpoint_dir, tag, notes), options, notes)
+    source = open_checkpoint_at(checkpoint_dir, Options.parse("open_checkpoint", {"tag": tag}))
+    checkpoint = source.checkpoint
     if not exclude_frozen_parameters:
-        raw.warn_of_absent(checkpoint, notes)
+        raw.warn_of_absent(checkpoint, source.notes)
     weights = raw.only_trained(checkpoint.weights) if exclude_frozen_parameters else checkpoint.weights
     widened = {
         w.tensor: cast(w.tensor, FLOAT32) if w.role is Role.BUFFER else w.tensor for w in weights.values() if w.tensor
     }
     tensors = {name: widened[weight.tensor] for name, weight in weights.items() if weight.tensor}
     if not lazy_mode:
-        return OrderedDict(load_tensors(tensors, Reader(options.num_proc)))
-    lazy = LazyWeights(tensors, options.num_proc)
+        return OrderedDict(load_tensors(tensors, Reader(source.threads)))
+    lazy = LazyWeights(tensors, source.threads)
     unread = {tensor: _Unread(lazy, name, tensor) for name, tensor in tensors.items()}
     return OrderedDict((name, unread[tensor]) for name, tensor in tensors.items())

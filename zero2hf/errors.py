@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
 from zero2hf.text import printable
 
 
@@ -30,3 +34,25 @@ class OutputError(Error):
 
 class BusyError(Error):
     """Try later: the checkpoint is still being saved, or another process has the output."""
+
+
+@dataclass
+class Faults:
+    """What is wrong with an input. `convert` stops at the first fault; `inspect` and `verify` collect them all."""
+
+    collects: bool = False
+    found: dict[str, None] = field(default_factory=dict)  # the messages, each once and in order
+
+    def add(self, faults: Iterable[Error | str]) -> None:
+        for fault in faults:
+            if not self.collects:
+                raise fault if isinstance(fault, Error) else CheckpointError(fault)
+            self.found.setdefault(printable(str(fault)))
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        """Take an error in the block for a fault."""
+        try:
+            yield
+        except (CheckpointError, ModelError) as fault:
+            self.add([fault])

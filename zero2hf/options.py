@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from decimal import Decimal
-from typing import Any
+from typing import Any, ClassVar
 
 from zero2hf.engine.pool import THREADS
 from zero2hf.errors import UsageError
@@ -124,7 +124,9 @@ _ONE_CHECKPOINT = "convert reshard strip verify inspect open_checkpoint"
 
 @dataclass(frozen=True)
 class SourceOptions:
-    """source"""
+    """Which save is read, and which of its weights."""
+
+    TITLE: ClassVar = "source"
 
     tag: str | None = option(_ONE_CHECKPOINT, "the tag to read", shown="the one in `latest`", aliases=["-t"])
     also: tuple[str, ...] = option(_ONE_CHECKPOINT, "another folder with ranks of the same save", (), metavar="DIR")
@@ -134,11 +136,14 @@ class SourceOptions:
         shown="masters",
         choices=("masters", "module"),
     )
+    exported_adapter: str | None = None  # where an export's adapter lies, if not in it
 
 
 @dataclass(frozen=True)
 class ModelOptions:
-    """model"""
+    """Which model the tensors are, and what is made of them."""
+
+    TITLE: ClassVar = "model"
 
     config: str | None = option(
         f"{_MODELS} open_checkpoint",
@@ -179,6 +184,7 @@ class ModelOptions:
     imports: tuple[str, ...] = option(f"{_MODELS} live", "a module that defines the model", (), metavar="MODULE")
     raw: bool = option("convert sweep", "no model: the state dict under its training names", False)
     exclude_frozen_parameters: bool = option("convert sweep", "only what was trained; implies --raw", False)
+    allow_nonfinite: bool = option(f"{_MODELS} live", "accept NaN and infinity instead of refusing them", False)
 
     merge_lora: bool = option("convert sweep reshard", "one plain model with the adapter merged in", False)
     adapter_only: bool = option("convert sweep", "the adapter without the model", False)
@@ -194,7 +200,9 @@ class ModelOptions:
 
 @dataclass(frozen=True)
 class OutputOptions:
-    """output"""
+    """The files of an export."""
+
+    TITLE: ClassVar = "output"
 
     max_shard_size: int = option("convert sweep reshard", "of a weights file", 5 * 10**9, _size, "5GB", metavar="SIZE")
     format: str = option(
@@ -207,7 +215,9 @@ class OutputOptions:
 
 @dataclass(frozen=True)
 class LayoutRequest:
-    """layout (each defaults to a Megatron source's)"""
+    """The layout that `reshard` is asked for. `None` leaves a choice to the source."""
+
+    TITLE: ClassVar = "layout (each defaults to a Megatron source's)"
 
     format: str | None = option("reshard", "torch_dist, torch, modelscope or vllm", shown="torch_dist", metavar="F")
     layer_spec: str | None = option("reshard", "whose names the layers get", shown="te", choices=("te", "local"))
@@ -230,22 +240,24 @@ class LayoutRequest:
 
 @dataclass(frozen=True)
 class GeneralOptions:
-    """general"""
+    """How a command runs."""
+
+    TITLE: ClassVar = "general"
 
     dry_run: bool = option(_WRITING, "check and plan everything, but write nothing", False)
     force: bool = option(_WRITING, "go ahead where something would be lost", False)
-    allow_nonfinite: bool = option(f"{_MODELS} live", "accept NaN and infinity instead of refusing them", False)
     distributed: bool = option("convert reshard", "share the work among the processes of torchrun or srun", False)
     num_proc: int = option(_ALL, "the most threads that stream", THREADS, _threads, str(THREADS))
     quiet: bool = option(f"{_ALL} live", "print only warnings and errors", False)
     progress: bool = option(_ALL, None, False)
+    same_run: bool = False  # the caller knows that what it exported there before is of this run
 
     @property
     def shows_progress(self) -> bool:
         return self.progress and not self.quiet
 
 
-RECORDS = (SourceOptions, ModelOptions, OutputOptions, LayoutRequest, GeneralOptions)
+RECORDS: tuple[Any, ...] = (SourceOptions, ModelOptions, OutputOptions, LayoutRequest, GeneralOptions)
 
 
 def declared(record: type, command: str) -> Iterator[tuple[str, Option]]:
@@ -256,23 +268,40 @@ def declared(record: type, command: str) -> Iterator[tuple[str, Option]]:
 
 
 @dataclass(frozen=True)
-class Options(SourceOptions, ModelOptions, OutputOptions, GeneralOptions):
+class Options:
+    """All that a command was given. It hands each part its own record."""
+
+    source: SourceOptions
+    model: ModelOptions
+    output: OutputOptions
+    layout: LayoutRequest
+    general: GeneralOptions
+
     @staticmethod
-    def parse(given: Mapping[str, Any], allowed: Any = None) -> Options:
+    def parse(command: str, given: Mapping[str, Any]) -> Options:
         values = {name: value for name, value in given.items() if value is not None}
         if "hf_dir" in values:
             values.setdefault("base", values.pop("hf_dir"))
         if "safe_serialization" in values:
             values.setdefault("format", "safetensors" if values.pop("safe_serialization") else "bin")
-        known = {each.name: each.metadata["option"] for each in fields(Options) if each.metadata}
-        if unknown := sorted(values.keys() - set(allowed or known)):
-            raise UsageError(
-                f"There is no option '{unknown[0]}' here. See the function's docstring for those it takes."
-            )
+        known = {name: each for record in RECORDS for name, each in declared(record, command)}
+        if unknown := sorted(values.keys() - known.keys()):
+            raise UsageError(f"There is no option '{unknown[0]}' here. Use one of: {', '.join(sorted(known))}.")
         values = {name: known[name].value_of(name, value) for name, value in values.items()}
         if values.get("exclude_frozen_parameters"):
             values["raw"] = True
         for name, others in _CONFLICTS.items():
             if values.get(name) and (other := next(filter(values.get, others), None)):
                 raise UsageError(f"{flag_of(name)} and {flag_of(other)} do not go together. Leave one out.")
-        return Options(**values)
+
+        def filled(record: type[Any]) -> Any:
+            return record(**{name: values[name] for name, _ in declared(record, command) if name in values})
+
+        return Options(*map(filled, RECORDS))
+
+    def changed(self, **changes: Any) -> Options:
+        """A copy with other values, in whichever records have them."""
+        records = {}
+        for name, record in vars(self).items():
+            records[name] = replace(record, **{key: value for key, value in changes.items() if hasattr(record, key)})
+        return Options(**records)

@@ -9,7 +9,7 @@ import zero2hf
 from zero2hf.engine.checksums import RunningCrc
 from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import FiniteCheck
-from zero2hf.pipeline import load
+from zero2hf.formats.deepspeed.read import reader
 
 
 def turn_checks_off() -> None:
@@ -19,7 +19,7 @@ def turn_checks_off() -> None:
         (FiniteCheck, "examine"),
         (RunningCrc, "add"),
         (RunningCrc, "value"),
-        (load, "check_copies"),
+        (reader, "check_copies"),
     ):
         getattr(owner, name)  # fails if the product has moved on
         setattr(owner, name, lambda *arguments: 0)

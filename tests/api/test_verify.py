@@ -35,7 +35,7 @@ def test_every_real_checkpoint_is_sound_and_matches_its_export(case, out, name):
     result = zero2hf.convert(case.checkpoint, out, **options)
     assert zero2hf.verify(out).faults == ()
     elsewhere = result.adapter_dir if result.adapter_dir and not result.adapter_dir.is_relative_to(out) else None
-    compared = zero2hf.verify(case.checkpoint, out, adapter_dir=elsewhere)
+    compared = zero2hf.verify(result.checkpoint if elsewhere else case.checkpoint, out, adapter_dir=elsewhere)
     assert (compared.faults, compared.differences) == ((), ()) and compared.tensors
 
 
@@ -55,7 +55,7 @@ def test_without_crcs_every_value_is_compared_with_the_copy(case, monkeypatch):
     monkeypatch.setattr("zero2hf.formats.deepspeed.read.copies.SAMPLE_ELEMENTS", 4)
     case = case("z2-non-zip")
     overwrite(case.optimizer(0), master_span(case.optimizer(0))[0] + 40, bytes(8))
-    assert "2 values of model.embed_tokens.weight" in zero2hf.verify(case.checkpoint).faults[0]
+    assert "(model.embed_tokens.weight). There are no CRCs" in zero2hf.verify(case.checkpoint).faults[0]
 
 
 def test_every_fault_of_an_export_is_reported(exported, out):
@@ -134,7 +134,7 @@ def test_a_garbled_manifest_changes_nothing(exported, out):
 )
 def test_a_checkpoint_against_what_other_tools_wrote(case, name, other):
     case = case(name)
-    result = zero2hf.verify(case.checkpoint, case.root / other)
+    result = zero2hf.verify(next(case.checkpoint.glob("global_step*")), case.root / other)
     assert (result.faults, result.differences) == ((), ())
 
 
@@ -208,10 +208,11 @@ def test_the_exports_config_counts_too(exported, out, change, fails_alone):
     assert next(iter(change)) in "".join(zero2hf.verify(exported.checkpoint, out).faults)
 
 
-def test_it_says_when_deleting_the_step_would_delete_the_export(case):
+def test_an_export_that_would_go_with_its_step(case):
     case = case("trainer-z3")
-    result = zero2hf.verify(case.checkpoint, zero2hf.convert(case.checkpoint).model_dir)
-    assert result.ok and "Move them out" in result.notes[0]
+    outside = zero2hf.convert(case.checkpoint).model_dir
+    assert zero2hf.verify(case.checkpoint, outside).ok
+    assert f"keep {outside} instead" in zero2hf.verify(case.checkpoint, case.checkpoint / "hf").faults[0]
 
 
 def test_a_file_without_tensors_is_not_sound(tmp_path):

@@ -29,10 +29,8 @@ from zero2hf.engine.blocks import storages_of
 from zero2hf.engine.memory import load_tensors
 from zero2hf.engine.reader import Reader
 from zero2hf.filesystems.files import whole_file
-from zero2hf.notes import Notes
 from zero2hf.options import Options
-from zero2hf.pipeline.load import read_checkpoint
-from zero2hf.runs.locate import locate
+from zero2hf.pipeline.load import open_checkpoint_at
 from zero2hf.tensors import FLOAT32, Striped, join, narrow, permute, reshape, stack
 from zero2hf.tensors.origin import origin_of
 
@@ -57,8 +55,7 @@ def model_file(step, rank):
 
 
 def tensors_of(path):
-    notes = Notes(silent=True)
-    return read_checkpoint(locate(path, None, notes), Options.parse({}), notes)[0].tensors
+    return open_checkpoint_at(path, Options.parse("convert", {"quiet": True})).checkpoint.tensors
 
 
 def calls_of(monkeypatch, owner, name):

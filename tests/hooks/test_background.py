@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import zero2hf
-from tests.hooks.runs import RAW, statuses, wait_until
+from tests.training_runs import RAW, statuses, wait_until
 from zero2hf.hooks import ConvertCallback, convert_in_background, wait_for_conversions
 
 

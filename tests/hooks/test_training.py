@@ -8,8 +8,8 @@ import sys
 import pytest
 import torch
 
-from tests.hooks.runs import REPOSITORY
 from tests.live.checks import assert_is_live_model, assert_same_tokenizer, load_model
+from tests.training_runs import REPOSITORY
 
 
 @pytest.fixture(scope="module")

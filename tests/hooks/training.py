@@ -20,9 +20,9 @@ from accelerate import Accelerator, DeepSpeedPlugin
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from tests.corpus.generator.forks import in_forks, run_ranks
-from tests.hooks.runs import wait_until
 from tests.live.training import common
 from tests.live.training.with_lightning import CpuStrategy, Task
+from tests.training_runs import wait_until
 from zero2hf.hooks import ConvertCallback, LightningConvertCallback, convert_in_background, wait_for_conversions
 
 # Holds the background process until training says so, and notes its priority.

@@ -177,7 +177,7 @@ def test_hollow_weights_in_the_step_itself_are_replaced(case):
 
 def test_the_steps_own_config_is_not_changed(case):
     case = case("trainer-z3")
-    with pytest.raises(zero2hf.OutputError, match=r"config\.json is the checkpoint's own"):
+    with pytest.raises(zero2hf.OutputError, match=r"already holds config\.json"):
         zero2hf.convert(case.checkpoint, case.checkpoint, dtype="fp32")
 
 
@@ -259,4 +259,4 @@ def test_an_old_step_stays_the_oldest_for_the_trainers_rotation(case, tmp_path):
         zero2hf.convert(run / "checkpoint-1", prefix="nothing")
     zero2hf.convert(run / "checkpoint-1")
     rotate_checkpoints(str(run), save_total_limit=1, use_mtime=True)
-    assert names_in(run) == ["checkpoint-2"]
+    assert names_in(run) == ["checkpoint-2", "hf"]

@@ -39,8 +39,8 @@ def test_any_path_into_an_m4_step_converts_that_step(case, inside):
 @pytest.mark.parametrize(
     ("name", "default"),
     [
-        ("trainer-z3", "hf"),
-        ("lightning-z2", "hf"),
+        ("trainer-z3", "../hf/checkpoint"),
+        ("lightning-z2", "../hf/checkpoint"),
         ("z2-bf16-w2", "hf/global_step3"),
         ("z2-client-state", "hf/best"),
         ("xtuner-z3-full", "hf/iter_3.pth"),
@@ -48,7 +48,7 @@ def test_any_path_into_an_m4_step_converts_that_step(case, inside):
 )
 def test_default_output(case, name, default):
     case = case(name)
-    assert zero2hf.convert(case.checkpoint, **case.options).model_dir == case.checkpoint / default
+    assert zero2hf.convert(case.checkpoint, **case.options).model_dir == (case.checkpoint / default).resolve()
     load_strictly(case.checkpoint / default)
 
 
@@ -83,7 +83,7 @@ def test_a_run_folder_gives_its_newest_finished_step(case, tmp_path, nesting):
     run = make_run(case("trainer-z3"), tmp_path / "run" / nesting, [9, 100, 200])
     (run / "checkpoint-200" / "trainer_state.json").unlink()
     result = zero2hf.convert(tmp_path / "run")
-    assert result.model_dir == run / "checkpoint-100" / "hf"
+    assert result.model_dir == run / "hf" / "checkpoint-100"
     assert "checkpoint-100" in result.notes[0]
 
 

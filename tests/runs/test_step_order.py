@@ -7,6 +7,10 @@ import pytest
 
 import zero2hf
 from tests.support import assert_same, run_cli, tensors_in
+from zero2hf.notes import Notes
+from zero2hf.runs.locate import locate
+from zero2hf.sweeps.handle import StepHandler
+from zero2hf.sweeps.step import Step
 
 
 @pytest.mark.parametrize("pointer", [False, True])
@@ -57,7 +61,7 @@ def test_a_link_does_not_get_the_newest_step_of_another_run_stripped(steps, tmp_
     for number in (4, 5):
         shutil.copytree(steps[0], view / f"checkpoint-{number}")
     (view / "checkpoint-3").symlink_to(steps[2])
-    with pytest.raises(zero2hf.OutputError, match=f"steps in {steps[2].parent} "):
+    with pytest.raises(zero2hf.OutputError, match=f"is a link to {steps[2]}"):
         zero2hf.strip(view / "checkpoint-3", in_place=True)
 
 
@@ -69,16 +73,13 @@ def test_stripping_into_a_live_folder_leaves_its_latest(case, out):
 
 
 def test_a_shared_output_is_held_while_the_users_command_runs(steps, out, monkeypatch):
-    from zero2hf.hooks import one_step
-    from zero2hf.hooks.steps import list_steps
-
     outcomes = []
 
-    def meanwhile(step, exports, orders, ledger):
+    def meanwhile(handler, step, *_):
         monkeypatch.undo()
-        outcomes.append(one_step.handle(list_steps(step.run)[1], orders))
+        outcomes.append(handler.handle(Step(step.run, locate(steps[1], None, Notes()))))
 
-    monkeypatch.setattr(one_step, "_run_command", meanwhile)
+    monkeypatch.setattr(StepHandler, "_run_command", meanwhile)
     assert zero2hf.sweep(steps[0].parent, out, last=1, then="true", raw=True, force=True).ok
     assert isinstance(outcomes[0], zero2hf.BusyError)
 

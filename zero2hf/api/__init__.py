@@ -1,1 +1,1 @@
-"""The functions that `zero2hf` exports, one file each."""
+"""The functions that `zero2hf` exports."""

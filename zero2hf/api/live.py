@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Generator, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from zero2hf.errors import UsageError
-from zero2hf.options import LayoutRequest, Options
+from zero2hf.options import Options
 
 if TYPE_CHECKING:
     import torch
-
-_OPTIONS = ("dtype", "vocab_size", "family", "extra", "imports", "allow_nonfinite", "quiet")
 
 
 class LiveResharding:
@@ -43,10 +42,8 @@ class LiveResharding:
     ) -> None:
         from zero2hf.api.live_session import Session
 
-        def read_request() -> tuple[LayoutRequest, Options]:
-            request = LayoutRequest(tp=tp, pp=pp, ep=ep, num_layers_per_pp_rank=num_layers_per_pp_rank)
-            return request, Options.parse(options, _OPTIONS)
-
+        layout = {"tp": tp, "pp": pp, "ep": ep, "num_layers_per_pp_rank": num_layers_per_pp_rank}
+        read_request = partial(Options.parse, "live", options | layout)  # later, so that all processes hear of an error
         self._session: Session | None = Session(model, config, read_request, rank, check_replicas)
         self._unfinished: weakref.ref[Generator[Any, None, None]] | None = None
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from zero2hf.core.checkpoint import main_dtype
-from zero2hf.core.model import Document
+from zero2hf.core.model import Document, Tensors
 from zero2hf.engine.distributed.group import Group, joined
 from zero2hf.engine.distributed.live import Delivery, MemoryReader
 from zero2hf.engine.distributed.rounds import shareable
@@ -31,6 +31,7 @@ from zero2hf.notes import Notes
 from zero2hf.options import LayoutRequest, Options
 from zero2hf.tensors import LazyTensor
 from zero2hf.text import some
+from zero2hf.transforms import all_in, rounded
 
 Result = TypeVar("Result")
 
@@ -69,7 +70,7 @@ class Session:
         self,
         model: Any,
         config: Any,
-        request: Callable[[], tuple[LayoutRequest, Options]],
+        request: Callable[[], Options],
         rank: int | None,
         check: bool,
     ) -> None:
@@ -79,7 +80,7 @@ class Session:
             self._group = group = stack.enter_context(joined())
             self._model = _all_or_none(group, lambda: RunningModel(model))
             everyone = _everyone(group, self._model)
-            _all_or_none(group, lambda: self._plan(everyone, config, *request(), rank, check))
+            _all_or_none(group, lambda: self._plan(everyone, config, request(), rank, check))
             if len(set(group.gather((check, self._shard is None)))) > 1:
                 raise UsageError("Only some processes gave a layout or check_replicas. Give the same in all.")
             self._deliveries: dict[bool, Delivery] = {}
@@ -89,12 +90,11 @@ class Session:
         self,
         everyone: list[Replicas],
         config: Any,
-        request: LayoutRequest,
-        options: Options,
+        given: Options,
         rank: int | None,
         check: bool,
     ) -> None:
-        process = self._group.rank
+        process, options, request = self._group.rank, given.model, given.layout
         own = next(index for index, replicas in enumerate(everyone) if process in replicas.processes)
         if everyone[own].chunks != self._model.chunks:
             raise ModelError(f"Process {process} has other tensors than its replica {everyone[own].processes[0]}.")
@@ -110,7 +110,7 @@ class Session:
         self._reader = MemoryReader(holders, process)
         self._replicas = ReplicaCheck(job, everyone) if check else None
 
-        notes, (document, origin) = Notes(options.quiet or process > 0), _document_of(config)
+        notes, (document, origin) = Notes(given.general.quiet or process > 0), _document_of(config)
         family = family_of_config(document, origin, options.family)
         # The model does not know how it was padded. More than by Megatron's default is taken for tokens.
         job.state.args |= {"make_vocab_size_divisible_by": DIVISOR, "tensor_model_parallel_size": job.state.layout.tp}
@@ -118,6 +118,8 @@ class Session:
         translation = Translator(job.state, WHERE, options, notes).run(family, document, origin, dtype)
         if translation.extras:
             notes.warn(f"Left out, as no part of the model: {some(translation.extras)}.")
+        values = rounded(Tensors(translation.values, dtypes=all_in(translation.values, options.dtype)))
+        translation = translation._replace(values=values)
         self._whole, self._shard = translation.values, self._own_shard(translation, request, rank)
 
     def _own_shard(

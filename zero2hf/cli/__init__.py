@@ -1,4 +1,4 @@
-"""The command line: one file for each command, which parses, calls the public API and prints."""
+"""The command line, which parses, calls the public API and prints."""
 
 from zero2hf.cli.main import main, run_program
 

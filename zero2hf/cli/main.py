@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import dataclasses
 import gc
 import json
@@ -11,26 +10,18 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from typing import Any, TextIO
 
-from zero2hf import BusyError, Error, UsageError, __version__
-from zero2hf.cli import convert, inspect, reshard, slurm, strip, sweep, verify
+import zero2hf
+from zero2hf.cli import reports
+from zero2hf.cli.parser import COMMANDS, LISTING, parse
+from zero2hf.errors import BusyError, Error, UsageError
 from zero2hf.notes import log
 from zero2hf.text import printable
 
-COMMANDS: dict[str, ModuleType] = {
-    "convert": convert,
-    "inspect": inspect,
-    "verify": verify,
-    "strip": strip,
-    "sweep": sweep,
-    "slurm": slurm,
-    "reshard": reshard,
-}
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 2_000_000  # more than importing torch and transformers makes
 _EXIT_STATUS = {UsageError: 2, BusyError: os.EX_TEMPFAIL}
 
@@ -42,21 +33,6 @@ class _Terminated(KeyboardInterrupt):
 class _Format(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return f"{'warning' if record.levelno >= logging.WARNING else 'note'}: {record.getMessage()}"
-
-
-def _parser(name: str | None) -> argparse.ArgumentParser:
-    """Without a command's name, that of `convert` with a list of the commands."""
-    command = COMMANDS[name or "convert"]
-    listing = "\n".join(f"  {other:9}{module.SUMMARY}" for other, module in COMMANDS.items())
-    parser = argparse.ArgumentParser(
-        prog=f"zero2hf {name}" if name else "zero2hf",
-        description=command.SUMMARY if name else f"commands (each has its own --help):\n{listing}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,  # an abbreviation would stop working when an option is added
-    )
-    parser.add_argument("--version", action="version", version=f"zero2hf {__version__}")
-    command.add_arguments(parser)
-    return parser
 
 
 @contextmanager
@@ -104,42 +80,77 @@ def _failure(error: BaseException) -> tuple[str, int]:
     ), 1
 
 
-def _print(lines: Iterator[str]) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
+def _print(lines: Iterable[str], stream: TextIO | None = None, escape: Callable[[str], str] = printable) -> None:
+    stream = stream or sys.stdout
+    encoding = stream.encoding or "utf-8"
     try:
         for line in lines:
-            print(printable(line).encode(encoding, "backslashreplace").decode(encoding))
-        sys.stdout.flush()
+            print(escape(line).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
     except BrokenPipeError:  # `| head` has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _call(name: str, arguments: dict[str, Any], on_step: Callable[[zero2hf.SweptStep], None]) -> Any:
+    """Each command is the function of the same name."""
+    if name == "slurm":
+        from zero2hf.sweeps.slurm import submit_sweep
+
+        del arguments["progress"]
+        return submit_sweep(only_prints=any([arguments.pop("print"), arguments.pop("dry_run")]), **arguments)
+    if name == "inspect":
+        lists_tensors = arguments.pop("tensors")
+        report = zero2hf.inspect(**arguments)
+        return report if lists_tensors else dataclasses.replace(report, tensors=())
+    return getattr(zero2hf, name)(**arguments, **({"on_step": on_step} if name == "sweep" else {}))
+
+
+def _report(name: str, result: Any, quiet: bool) -> None:
+    if name != "slurm":
+        if not quiet or not getattr(result, "ok", True) or name == "inspect":
+            _print(reports.DESCRIBERS[name](result))
+    elif result.job_id is None:
+        _print([result.script.removesuffix("\n")], escape=str)  # it is the user's own text, and is to be run
+    else:
+        _print(
+            [f"Submitted job {result.job_id}" + (f", to run when job {result.after} has ended" if result.after else "")]
+        )
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
-    name = words.pop(0) if words and words[0] in COMMANDS else None
-    command = COMMANDS[name or "convert"]
-    parse = getattr(command, "parse", argparse.ArgumentParser.parse_intermixed_args)
-    options = vars(parse(_parser(name), words))
+    if not words:
+        _print(
+            ["usage: zero2hf [COMMAND] PATH ...", "", *LISTING.splitlines(), "", "For a start: zero2hf inspect RUN_DIR"]
+        )
+        return _EXIT_STATUS[UsageError]
+    name = words.pop(0) if words[0] in COMMANDS else None
+    options, stdout = parse(name, words), sys.stdout
     as_json, debug, quiet = (options.pop(key) for key in ("json", "debug", "quiet"))
+
+    def print_step(step: zero2hf.SweptStep) -> None:
+        if step.status == "failed" or not quiet:
+            _print([str(step)], sys.stderr if as_json else stdout)
+
     try:
         with _session(quiet):
-            result = command.run(options | {"progress": not quiet})
+            result = _call(name or "convert", options | {"progress": not quiet}, print_step)
     except (Exception, KeyboardInterrupt) as error:
         if debug:
             raise
         message, status = _failure(error)
         print(f"error: {message}", file=sys.stderr)
         if as_json:
-            _print(iter([json.dumps({"status": "failed", "error": message})]))
+            _print([json.dumps({"status": "failed", "error": message})])
         return status
     if options.get("distributed") and os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) != "0":
         return 0  # every process has the result; one prints it
-    ok = getattr(result, "ok", True)
     if as_json:
-        _print(iter([json.dumps(_plain(result))]))
-    elif not quiet or not ok or getattr(command, "ALWAYS_PRINTS", False):
-        _print(command.describe(result))
-    return 0 if ok else 1
+        _print([json.dumps(_plain(result))])
+    else:
+        _report(name or "convert", result, quiet)
+    if getattr(result, "try_later", False):
+        return _EXIT_STATUS[BusyError]
+    return 0 if getattr(result, "ok", True) else 1
 
 
 def run_program() -> int:

@@ -97,3 +97,8 @@ def is_hollow(path: Path) -> bool:
         return False
     is_counter = {name: not tensor.dtype.castable and name.endswith(_COUNTERS) for name, tensor in tensors.items()}
     return not any(tensor.numel and not is_counter[name] for name, tensor in tensors.items())
+
+
+def is_derived(name: str) -> bool:
+    """Buffers that older releases of transformers saved, and that every model computes for itself."""
+    return name.endswith((".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"))

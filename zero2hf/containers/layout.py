@@ -17,7 +17,7 @@ class Placement(NamedTuple):
     offset: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FileLayout:
     size: int
     pieces: Sequence[Piece] = ()
@@ -28,6 +28,11 @@ class FileLayout:
     @property
     def streamed(self) -> int:
         return sum(placement.tensor.nbytes for placement in self.placements)
+
+    @property
+    def content(self) -> bytes | None:
+        """The bytes of a small file that is made from no tensor."""
+        return self.pieces[0][1] if len(self.pieces) == 1 and not self.placements and not self.closing else None
 
     @staticmethod
     def of_bytes(data: bytes) -> FileLayout:

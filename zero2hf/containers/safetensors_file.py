@@ -8,6 +8,7 @@ import re
 import struct
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from zero2hf import limits
 from zero2hf.containers.layout import FileLayout, Placement
@@ -20,12 +21,22 @@ from zero2hf.tensors import LazyTensor, Storage, Stored, dtypes
 _SURROGATE = re.compile("[\ud800-\udfff]")  # a pickle may hold one, but UTF-8 cannot
 
 
+def _read_header(stream: BinaryIO) -> tuple[Any, int]:
+    (nbytes,) = struct.unpack("<Q", read_at(stream, 0, 8))
+    if nbytes > limits.HEADER_BYTES:
+        raise LimitExceeded("the size of its header", limits.HEADER_BYTES)
+    return json.loads(read_at(stream, 8, nbytes)), nbytes
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    """The `__metadata__` of a file's header."""
+    with opened(path) as (_, stream):
+        return dict(_read_header(stream)[0].get("__metadata__") or {})
+
+
 def read_safetensors(path: Path) -> dict[str, Stored]:
     with opened(path) as (file, stream):
-        (header_bytes,) = struct.unpack("<Q", read_at(stream, 0, 8))
-        if header_bytes > limits.HEADER_BYTES:
-            raise LimitExceeded("the size of its header", limits.HEADER_BYTES)
-        header = json.loads(read_at(stream, 8, header_bytes))
+        header, header_bytes = _read_header(stream)
         header.pop("__metadata__", None)
         if len(header) > limits.ENTRIES:
             raise LimitExceeded("its number of tensors", limits.ENTRIES)

@@ -3,36 +3,38 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from zero2hf.tensors import DType
 
 DEFAULT_OUTPUT = "hf"
-
-
 VALUE_HEAD = ("v_head.*",)  # TRL's wrapper, under any trainer
 
 
 @dataclass(frozen=True)
 class Trainer:
-    """Paths are relative to the step folder; `{tag}` stands for the tag's name."""
+    """One trainer's way of arranging a step. Paths are relative to the step folder; `{tag}` is the tag's name."""
 
     name: str
-    owns: Callable[[Path], bool]  # given a tag folder
     levels_up: int  # from the tag folder to the step folder; 0 where each tag is a step
     config: tuple[str, ...] = (".",)
     tokenizer: tuple[str, ...] = ()  # besides the folders of `config`
     adapter: tuple[str, ...] = (".",)
-    finished: str | None = None  # a file that the trainer writes last
+    finished: str | None = None  # a file that the trainer writes last; else a pointer such as `latest` tells
+    always_points: bool = False  # a save that no pointer has reached is unfinished
+    ordered_by_name: bool = False  # even where the steps' names follow no one pattern
+    is_final: bool = False  # saved once training has ended, and so newer than the numbered steps
+    owns_run_folder: bool = False  # it takes whatever lies beside its steps for a step
     extras: tuple[str, ...] = VALUE_HEAD  # trained tensors that are rightly no part of the model
     prefix: str | None = None  # the model, when several sub-modules fit
     wraps: bool = False  # the model is always an attribute of something else
     dtype: DType | None = None  # of the export, whatever training used
     model_output: str | None = None  # where the trainer's other tools expect the result
     adapter_output: str | None = None
-    megatron: bool = False  # its files hold Megatron's slices, not DeepSpeed's
+
+
+NO_TRAINER = Trainer("none", levels_up=0)
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Location:
 
     tag: Path  # the folder with the rank files
     trainer: Trainer
+    format: str | None  # its name among `formats.SOURCES`; None for a step whose files are gone or unreadable
     siblings: tuple[str, ...] = ()  # the tags of other models in the same step
 
     @property
@@ -52,9 +55,24 @@ class Location:
         return list(dict.fromkeys(Path(os.path.normpath(path)) for path in paths))
 
     @property
+    def home(self) -> Path:
+        """The nearest folder above the step in which the trainer leaves other things alone."""
+        run = self.step_folder.parent
+        return run.parent if self.trainer.owns_run_folder else run
+
+    def _for_this_model(self, folder: Path) -> Path:
+        return folder / self.tag.name if self.siblings else folder
+
+    @property
     def default_output(self) -> Path:
-        if self.trainer.levels_up == 0:
-            return self.tag.parent / DEFAULT_OUTPUT / self.tag.name
-        if self.siblings:
-            return self.step_folder / DEFAULT_OUTPUT / self.tag.name
-        return self.step_folder / (self.trainer.model_output or DEFAULT_OUTPUT)
+        """Where the export goes unless the user says. It outlives the step, except where the trainer expects it."""
+        if self.trainer.model_output and not self.siblings:
+            return self.step_folder / self.trainer.model_output
+        return self._for_this_model(self.home / DEFAULT_OUTPUT / self.step_folder.name)
+
+    @property
+    def output_in_step(self) -> Path | None:
+        """Where the default output is also found, by hard links."""
+        if not self.trainer.levels_up or self.default_output.is_relative_to(self.step_folder):
+            return None
+        return self._for_this_model(self.step_folder / DEFAULT_OUTPUT)

@@ -1,82 +1,83 @@
-"""`zero2hf.json`: what an output was made from, so that a second run can tell whether it has work to do."""
+"""`zero2hf.json`: what an export was made from, and the checksum of each of its files."""
 
 from __future__ import annotations
 
 import hashlib
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from zero2hf._version import __version__
-from zero2hf.core.checkpoint import Checkpoint, fingerprint
-from zero2hf.core.model import json_bytes
+from zero2hf import __version__
+from zero2hf.containers.layout import FileLayout
+from zero2hf.core.checkpoint import Checkpoint
+from zero2hf.core.model import Document, json_bytes
 from zero2hf.errors import CheckpointError
-from zero2hf.filesystems.files import exists, is_file, read_json, real_path
-from zero2hf.formats.huggingface.target import Folder
-from zero2hf.options import Options
+from zero2hf.filesystems.files import modified_ns, read_json, real_path
 
 NAME = "zero2hf.json"
 FORMAT_VERSION = 1
-# Those that change what is written. Where inputs come from shows in the fingerprint instead.
-_RECORDED = (
-    "adapter_dtype",
-    "max_shard_size",
-    "format",
-    "weights",
-    "adapter",
-    "adapter_only",
-    "merge_lora",
-    "raw",
-    "no_model_check",
-    "exclude_frozen_parameters",
-    "prefix",
-    "allow_nonfinite",
-)
+
+
+def _encoded(name: str) -> bytes:
+    return name.encode("utf-8", "backslashreplace")
+
+
+def _run_digest(checkpoint: Checkpoint) -> str:
+    """Equal for every save of one run: a digest of training's settings and of the tensors' names and shapes."""
+    shapes = sorted((name, tensor.shape) for name, tensor in checkpoint.tensors.items())
+    return hashlib.sha256(_encoded(repr((checkpoint.settings, shapes)))).hexdigest()
+
+
+def describe_source(checkpoint: Checkpoint, fingerprint: str) -> Document:
+    tag = checkpoint.location.tag
+    run = _run_digest(checkpoint)
+    return {"path": real_path(tag), "tag": tag.name, "step": checkpoint.step, "fingerprint": fingerprint, "run": run}
+
+
+def is_newer_than_manifest(folder: Path, name: str) -> bool:
+    """Whether a file was written after its export. An edit shows so, and a disk's fault does not."""
+    return modified_ns(folder / name) > modified_ns(folder / NAME)
 
 
 @dataclass(frozen=True)
 class Manifest:
-    content: dict[str, Any]
+    content: Document
 
     @staticmethod
-    def describe(folder: Folder, checkpoint: Checkpoint, dtype: object, options: Options, recipe: bytes) -> Manifest:
+    def describe(
+        folder: Path,
+        weights: Mapping[str, FileLayout],
+        files: Mapping[str, bytes],
+        source: Document,
+        options: Document,
+        recipe: bytes,
+        holds_adapter: bool,
+    ) -> Manifest:
         """`recipe` is whatever else decides the weights' values, such as the config of a merged adapter."""
         layouts = hashlib.sha256(recipe)
-        for name, layout in folder.weights.items():
-            layouts.update(name.encode("utf-8", "backslashreplace"))
+        for name, layout in weights.items():
+            layouts.update(_encoded(name))
             for _, data in layout.pieces:
                 layouts.update(data)
-        for name, data in sorted(folder.files.items()):
-            layouts.update(name.encode("utf-8", "backslashreplace") + data)
-        tensors = (placement.tensor for layout in folder.weights.values() for placement in layout.placements)
-        recorded = {name: getattr(options, name) for name in _RECORDED} | {"dtype": dtype}
-        source = {
-            # Relative, so that moving a step together with its output changes nothing.
-            "path": os.path.relpath(real_path(checkpoint.location.tag), real_path(folder.path)),
-            "tag": checkpoint.location.tag.name,
-            "step": checkpoint.step,
-            "fingerprint": fingerprint(tensors),
+        for name, data in sorted(files.items()):
+            layouts.update(_encoded(name) + data)
+        content = {
+            "format_version": FORMAT_VERSION,
+            "zero2hf_version": __version__,
+            # Relative, so that moving a run together with its exports changes nothing.
+            "source": source | {"path": os.path.relpath(source["path"], real_path(folder))},
+            "options": options,
+            "layout": layouts.hexdigest(),
+            "weights": {name: layout.size for name, layout in weights.items()},
+            "files": sorted(files),
+            "holds_adapter": holds_adapter,
         }
-        return Manifest(
-            {
-                "format_version": FORMAT_VERSION,
-                "zero2hf_version": __version__,
-                "complete": True,
-                "source": source,
-                "options": {
-                    name: v if isinstance(v, (int, str, type(None))) else str(v) for name, v in recorded.items()
-                },
-                "layout": layouts.hexdigest(),
-                "weights": {name: layout.size for name, layout in folder.weights.items()},
-                "files": sorted(folder.files),
-                "holds_adapter": folder.holds_adapter,
-            }
-        )
+        return Manifest(content)
 
     @staticmethod
     def read(folder: Path) -> Manifest | None:
-        """One that cannot be understood is as good as none: the weights beside it are then someone else's."""
+        """The one in `folder`. One that cannot be understood is as good as none."""
         try:
             content = read_json(folder / NAME)
         except CheckpointError:
@@ -85,9 +86,13 @@ class Manifest:
         known = content.get("format_version") == FORMAT_VERSION and isinstance(content.get("files"), list)
         return Manifest(content) if shaped and known else None
 
-    def to_bytes(self, crcs: dict[str, int] | None) -> bytes:
-        """Without the CRCs of the files, it says that they are not all in place yet."""
-        return json_bytes(self.content | {"complete": crcs is not None, "crc32": crcs or {}})
+    def to_bytes(self, crcs: Mapping[str, int] | None) -> bytes:
+        """The file's content. Without the CRCs of the other files, it says that they are not all in place yet."""
+        return json_bytes(self.content | {"complete": crcs is not None, "crc32": dict(crcs or {})})
+
+    @property
+    def is_complete(self) -> bool:
+        return bool(self.content.get("complete"))
 
     def crc(self, name: str) -> int | None:
         crcs = self.content.get("crc32")
@@ -100,20 +105,33 @@ class Manifest:
         listed = [name for name in (*self.content["weights"], *self.content["files"]) if isinstance(name, str)]
         return [name for name in listed if "\0" not in name and not {"", ".", ".."} & set(name.split("/"))]
 
-    def _same(self, other: Manifest, *keys: str) -> bool:
+    def is_weights(self, name: str) -> bool:
+        return name in self.content["weights"]
+
+    def _same_source(self, other: Manifest, *keys: str) -> bool:
         return all(self.content["source"].get(key) == other.content["source"].get(key) for key in keys)
 
-    def is_same_conversion(self, other: Manifest) -> bool:
-        """Of the same checkpoint, by name or by content, with the same options."""
-        same_source = self._same(other, "path") or self._same(other, "tag", "step", "fingerprint")
-        return same_source and self.content["options"] == other.content["options"]
+    def _same_options(self, earlier: Manifest) -> bool:
+        return all(earlier.content["options"].get(name) == value for name, value in self.content["options"].items())
 
-    def is_fulfilled_by(self, other: Manifest, folder: Path) -> bool:
-        same = all(self.content[key] == other.content.get(key) for key in ("complete", "options", "layout", "weights"))
-        sizes = self.content["weights"].items()
-        return (
-            same
-            and self._same(other, "tag", "step", "fingerprint")
-            and all(is_file(folder / name) and os.path.getsize(folder / name) == size for name, size in sizes)
-            and all(exists(folder / name) for name in self.content["files"])
-        )
+    def supersedes(self, earlier: Manifest, same_run: bool) -> bool:
+        """Whether `earlier` is the same conversion of the same weights, or of what the run has since overwritten.
+
+        A path alone identifies no run, so the settings must be equal too, and training must have gone on.
+        """
+        if not self._same_options(earlier):
+            return False
+        if same_run or self._same_source(earlier, "step", "fingerprint"):
+            return True
+        steps = [manifest.content["source"].get("step") for manifest in (earlier, self)]
+        has_gone_on = all(isinstance(step, int) for step in steps) and steps[0] < steps[1]
+        return has_gone_on and self._same_source(earlier, "path", "run")
+
+    def has_the_weights_of(self, earlier: Manifest) -> bool:
+        """Whether the CRCs in `earlier` are those of the files that this one describes.
+
+        One without `run` is from a release that merged some adapters wrongly, and so vouches for nothing.
+        """
+        same = all(self.content[key] == earlier.content.get(key) for key in ("layout", "weights"))
+        same = same and self._same_options(earlier)
+        return same and "run" in earlier.content["source"] and self._same_source(earlier, "step", "fingerprint")

@@ -11,7 +11,8 @@ from typing import Any, Protocol
 from zero2hf.tensors import DType, LazyTensor
 
 Document = dict[str, Any]  # the content of a JSON file
-ORDERED_KEYS = ("alpha_pattern", "rank_pattern")  # of these mappings, PEFT takes the first key that matches
+# Of these mappings, PEFT takes the first key that matches.
+ORDERED_KEYS = ("alpha_pattern", "rank_pattern", "paca_indices_pattern", "trainable_token_indices")
 
 
 def _in_key_order(value: Any) -> Any:
@@ -67,7 +68,7 @@ class Model:
     files: Mapping[str, bytes] = field(default_factory=dict)  # config.json, tokenizer, code, by relative path
     components: Mapping[str, Tensors] = field(default_factory=dict)  # further modules' weights, by subfolder
     file_stem: str | None = None  # of the weights files, where the library does not name them as transformers does
-    loader: str | None = None  # the line of Python that loads `{folder}`, for other libraries than transformers
+    loader: str | None = None  # the line of Python that loads `{folder}` and `{adapter}`, if not transformers'
     recipe: bytes = b""  # what decides the values besides the source tensors: a merged adapter's config
     origins: Mapping[str, str] = field(default_factory=dict)  # each tensor's source, where a table gave it
     config_path: Path | None = None  # where config.json came from

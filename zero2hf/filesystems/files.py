@@ -7,8 +7,9 @@ import os
 import re
 import stat
 import struct
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -198,6 +199,20 @@ def list_folder(folder: Path) -> list[str]:
 def children_of(folder: Path) -> list[Path]:
     """What `list_folder` gives, as paths; nothing if there is no such folder."""
     return [folder / name for name in list_folder(folder)] if is_dir(folder) else []
+
+
+def matching(folder: Path, patterns: Iterable[str]) -> list[str]:
+    """The paths in `folder` that match glob patterns, relative to it."""
+    found: set[str] = set()
+    for pattern in patterns:
+        paths = [folder]
+        for part in pattern.split("/"):
+            if "*" in part:
+                paths = [child for path in paths for child in children_of(path) if fnmatchcase(child.name, part)]
+            else:
+                paths = [path / part for path in paths if lexists(path / part)]
+        found.update(str(path.relative_to(folder)) for path in paths)
+    return sorted(found)
 
 
 def files_in(folder: Path, skip: Collection[Path] = ()) -> Iterator[Path]:

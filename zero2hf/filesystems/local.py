@@ -11,8 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from zero2hf.errors import BusyError, OutputError
-from zero2hf.filesystems.files import blaming
-from zero2hf.notes import log
+from zero2hf.filesystems.files import blaming, real_path, stat_of
 from zero2hf.text import size
 
 LOCK_NAME = ".zero2hf.lock"
@@ -113,21 +112,32 @@ def uninterrupted() -> Iterator[None]:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def locked(path: Path, busy: str) -> Iterator[None]:
+    """Hold a lock file, or raise `BusyError(busy)`. The kernel frees it when its holder dies."""
     import filelock
 
-    lock = filelock.FileLock(folder / LOCK_NAME, timeout=0)
-    with writing(folder):
+    lock = filelock.FileLock(path, timeout=0, thread_local=False)
+    with writing(path.parent):
         try:
             lock.acquire()
-        except filelock.Timeout as error:
-            raise BusyError(f"Another zero2hf is writing to {folder}. Try again when it has finished.") from error
+        except filelock.Timeout:
+            raise BusyError(busy) from None
     try:
         yield
     finally:
         with suppress(OSError):
-            os.unlink(folder / LOCK_NAME)  # while it is held; filelock notices a lock file that has gone
+            os.unlink(path)  # while it is held; filelock notices a lock file that has gone
         lock.release()
+
+
+def make_folder(folder: Path) -> None:
+    with writing(folder):
+        os.makedirs(folder, exist_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with writing(path):
+        path.write_text(text)
 
 
 @contextmanager
@@ -136,9 +146,8 @@ def staging_in(folder: Path) -> Iterator[Path]:
     missing = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
     staging = folder / STAGING_NAME
     try:
-        with writing(folder):
-            os.makedirs(folder, exist_ok=True)
-        with _locked(folder):
+        make_folder(folder)
+        with locked(folder / LOCK_NAME, f"Another zero2hf is writing to {folder}. Try again when it has finished."):
             try:
                 with writing(folder):
                     if os.path.lexists(staging):  # from a run that was killed
@@ -150,8 +159,7 @@ def staging_in(folder: Path) -> Iterator[Path]:
                     shutil.rmtree(staging, ignore_errors=True)
     except BaseException:
         for path in missing:
-            with suppress(OSError):
-                os.rmdir(path)
+            remove_if_empty(path)
         raise
     for path in missing:
         sync_folder(path.parent)
@@ -165,13 +173,9 @@ def keeping_its_age(folder: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        try:
+        with suppress(FileNotFoundError, PermissionError):
             if os.stat(folder).st_mtime_ns != before.st_mtime_ns:
                 os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
-        except PermissionError:
-            log.warning("%s is not yours, so its trainer may now take it for the newest step.", folder)
-        except FileNotFoundError:
-            pass
 
 
 def clear_leftovers(folder: Path) -> None:
@@ -190,3 +194,53 @@ def move_into_place(staged: Path, final: Path) -> None:
 def remove(path: Path) -> None:
     with writing(path), suppress(FileNotFoundError):
         os.unlink(path)
+
+
+def can_keep_age(folder: Path) -> bool:
+    """Whether `keeping_its_age` can work: only a folder's owner may set its time."""
+    status = stat_of(folder)
+    return status is not None and os.geteuid() in (0, status.st_uid)
+
+
+def is_writable(folder: Path) -> bool:
+    """Whether files can be put into `folder`, which need not exist yet."""
+    existing = nearest_existing(folder)
+    status = stat_of(existing)
+    return os.access(existing, os.W_OK) and bool(status and status.st_mode & 0o222)  # root may write anywhere
+
+
+def hard_link(source: Path, target: Path) -> bool:
+    """False where the file system has no hard links, or none between these two places."""
+    try:
+        _make_folders(target.parent)
+        os.link(real_path(source), target)
+    except OSError:
+        return False
+    return True
+
+
+def move_folder(source: Path, target: Path, within: Path) -> None:
+    """Rename a folder to `target`, which lies in `within`. That is never made anew: its trainer may have deleted it."""
+    with writing(target):
+        for parent in reversed(target.relative_to(within).parents[:-1]):
+            (within / parent).mkdir(exist_ok=True)
+        os.rename(source, target)
+    sync_folder(target.parent)
+
+
+def copy_permissions(original: Path, copy: Path) -> None:
+    """Give `copy` the mode, times and group of `original`, and as root its owner."""
+    with writing(original):
+        status, ours = os.stat(original), os.stat(copy)
+        if status.st_gid != ours.st_gid or (status.st_uid != ours.st_uid and os.geteuid() == 0):
+            os.chown(copy, status.st_uid if os.geteuid() == 0 else -1, status.st_gid)
+        shutil.copystat(original, copy)
+
+
+def remove_tree(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        os.rmdir(folder)

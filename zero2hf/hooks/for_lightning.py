@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from zero2hf.filesystems.files import is_dir, is_link
-from zero2hf.hooks.callback import Callback
+from zero2hf.filesystems.files import exists, is_link, modified_ns
+from zero2hf.hooks.background import Callback
 
 _PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
 # Each package takes only its own Callback, and installing the first brings the second along.
@@ -25,9 +23,8 @@ def _kept_checkpoints(trainer: Any) -> dict[str, int]:
     for saver in trainer.checkpoint_callbacks:
         named = (getattr(saver, name, "") for name in ("best_model_path", "last_model_path"))
         for path in filter(None, (*getattr(saver, "best_k_models", ()), *named)):
-            with suppress(OSError):
-                if not is_link(Path(path)):
-                    kept[path] = os.stat(os.path.join(path, "latest") if is_dir(Path(path)) else path).st_mtime_ns
+            if exists(Path(path)) and not is_link(Path(path)):
+                kept[path] = modified_ns(Path(path, "latest")) or modified_ns(Path(path))
     return kept
 
 

@@ -2,21 +2,59 @@
 
 from __future__ import annotations
 
-import os
+from contextlib import suppress
+from multiprocessing.util import Finalize
+from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from zero2hf.hooks.callback import Callback
+from zero2hf.errors import CheckpointError
+from zero2hf.filesystems.files import absolute, children_of, modified_ns
+from zero2hf.hooks.background import Callback, after_training
+from zero2hf.runs.steps import is_finished, steps_of_run
+from zero2hf.sweeps.sweep import Sweep
+
+
+def _final_models(run: Path) -> set[tuple[Path, int]]:
+    """The tags that `save_model()` has left in or just below `run`, and when."""
+    with suppress(CheckpointError):
+        finals = [step for step in steps_of_run(run, depth=1) if step.trainer.is_final and step.format]
+        return {(step.tag, max(map(modified_ns, children_of(step.tag)))) for step in finals if is_finished(step)}
+    return set()
 
 
 class ConvertCallback(Callback, TrainerCallback):  # type: ignore[misc]
-    """Converts each checkpoint that a Trainer saves, or `only_last`, in the background. `train()` waits at its end."""
+    """Converts each checkpoint that a Trainer saves, or `only_last`, in the background. `train()` waits at its end.
+
+    No callback hears of `save_model()`. What that leaves at stage 3 is converted as the process exits, or in
+    `wait_for_conversions()`.
+    """
+
+    _run: Path | None = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.is_world_process_zero:
+            if self._run is None:
+                after_training.append(self._convert_final_models)
+                Finalize(None, self._convert_final_models, exitpriority=1)
+            self._run = absolute(args.output_dir)
+            self._seen = _final_models(self._run)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.is_world_process_zero:
-            self._background.submit(os.path.join(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"))
+            self._background.submit(Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.result = self._background.finish()
+
+    def _convert_final_models(self) -> Sweep:
+        assert self._run
+        found = _final_models(self._run)
+        for tag, _ in sorted(found - self._seen, key=lambda final: final[1]):
+            self._background.submit(tag)
+        self._seen |= found
+        late, before = self._background.finish(), self.result or Sweep(True, ())
+        self.result = Sweep(late.ok and before.ok, late.steps + before.steps)
+        return late

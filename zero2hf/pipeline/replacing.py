@@ -1,206 +1,182 @@
-"""What an export may replace in its folder, and the order of renames that keeps the folder truthful."""
+"""The one rule for what an output may replace.
+
+A file that already is what would be written stays. Without `--force`, any other may go only if its target calls it
+expendable, or if it is this conversion's own, untouched export of the same run. What the output is read from or is
+loaded with never goes.
+"""
 
 from __future__ import annotations
 
-import errno
-import json
-import os
-import shutil
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from zlib_ng import zlib_ng
-
+from zero2hf import limits
 from zero2hf.containers import hf_weights
-from zero2hf.containers.hf_weights import is_hollow
-from zero2hf.core import manifest
-from zero2hf.core.manifest import Manifest
+from zero2hf.core import side_files
+from zero2hf.core.manifest import Manifest, is_newer_than_manifest
+from zero2hf.core.plan import Folder, Plan
+from zero2hf.engine.blocks import storages_of
+from zero2hf.engine.readback import file_crc, file_matches
+from zero2hf.engine.values import FiniteCheck
 from zero2hf.errors import CheckpointError, OutputError
-from zero2hf.filesystems.files import is_dir, is_file, is_link, lexists, list_folder, read_small, real_path
-from zero2hf.filesystems.local import move_into_place, remove, sync_folder, uninterrupted, writing
-from zero2hf.formats.huggingface.target import ADAPTER_FOLDER, Folder
-from zero2hf.models.peft.configs import CONFIG_NAME
+from zero2hf.filesystems.base import is_local
+from zero2hf.filesystems.files import (
+    exists,
+    is_file,
+    lexists,
+    link_chain,
+    matching,
+    read_small,
+    real_path,
+    source_file,
+    stat_of,
+)
+from zero2hf.filesystems.local import require_folder
+from zero2hf.formats.base import Source
+from zero2hf.options import GeneralOptions
 from zero2hf.text import some
 
-_ENTRIES = (*hf_weights.MODEL_ENTRIES, *hf_weights.ADAPTER_ENTRIES)
-_UNFINISHED_MANIFEST = f"{manifest.NAME}.unfinished"
-_SET_ASIDE = ".replaced-"
 
-
-def _is_weights(name: str) -> bool:
-    leaf = name.rpartition("/")[2]
-    return bool(hf_weights.MODEL_FILES.fullmatch(leaf)) or leaf in (
-        *hf_weights.ADAPTER_ENTRIES,
-        hf_weights.EXTRA_FILE,
-    )
-
-
-def _says_the_same(path: Path, content: bytes) -> bool:
-    with suppress(CheckpointError, ValueError, RecursionError):
-        present = read_small(path)
-        return present == content or (path.suffix == ".json" and json.loads(present) == json.loads(content))
-    return False
-
-
-@dataclass
+@dataclass(frozen=True)
 class Replacement:
-    """One folder's change from what it holds now to the export."""
+    """One folder's change from what it holds now to what the plan says."""
 
     folder: Folder
-    manifest: Manifest
-    changed_files: dict[str, bytes]
-    old_weights: list[str]
-    stale: list[str]  # to go, with nothing in their place
-    is_done: bool
+    sound: dict[str, int]  # the files that are right as they are, and their CRCs where a manifest needs them
+    to_write: list[str]
+    to_remove: list[str]
+    renews_manifest: bool
 
-    def small_files(self, crcs: dict[str, int]) -> dict[str, bytes]:
-        """What is staged besides the weights, whose CRCs are `crcs`."""
-        for name in self.folder.files:
-            crcs[name] = zlib_ng.crc32(
-                self.changed_files[name] if name in self.changed_files else read_small(self.folder.path / name)
-            )
-        finished, unfinished = self.manifest.to_bytes(crcs), self.manifest.to_bytes(None)
-        return self.changed_files | {manifest.NAME: finished, _UNFINISHED_MANIFEST: unfinished}
+    @property
+    def is_needed(self) -> bool:
+        return bool(self.to_write or self.to_remove or self.renews_manifest)
 
 
-def _stale_adapter(folder: Folder, others: Collection[Path], previous: Manifest | None) -> list[str]:
-    """An adapter that an earlier export put inside the model's folder belongs to that export's model."""
-    inner = folder.path / ADAPTER_FOLDER
-    theirs = Manifest.read(inner) if previous and inner not in others else None
-    return [f"{ADAPTER_FOLDER}/{name}" for name in (*theirs.names, manifest.NAME)] if theirs else []
+def _is_well_formed(path: Path) -> bool:
+    try:
+        if path.suffix == ".json":
+            return side_files.parsed(read_small(path)) is not None
+        return bool(hf_weights.read_weights(path) if hf_weights.is_weights_name(path.name) else source_file(path).size)
+    except CheckpointError:
+        return False
 
 
-def plan_replacement(
-    folder: Folder, new: Manifest, others: Collection[Path], inputs: Collection[Path], step: Path, force: bool
-) -> Replacement:
-    """`inputs` are the real paths of the files that the export reads, and `step` is the checkpoint's folder."""
-    path, previous = folder.path, Manifest.read(folder.path)
-    listed = [*(list_folder(path) if is_dir(path) else ()), *folder.weights]
-    listed += [*(previous.names if previous else ()), *_stale_adapter(folder, others, previous)]
-    present = [name for name in dict.fromkeys(listed) if lexists(path / name)]
-    old_weights = list(filter(_is_weights, present))
-    stale = [name for name in old_weights if name not in folder.weights]
-    # Beside a model, an adapter's config makes transformers load an adapter on top of it.
-    companions = {name.rpartition("adapter_model")[0] + CONFIG_NAME for name in stale if "adapter_model" in name}
-    companions |= {CONFIG_NAME, f"{ADAPTER_FOLDER}/{manifest.NAME}"} if folder.holds_model else set()
-    stale += [name for name in present if name in companions and name not in folder.files]
-    changed = {name: data for name, data in folder.files.items() if not _says_the_same(path / name, data)}
-    if not force and previous and not stale and new.is_fulfilled_by(previous, path):
-        return Replacement(folder, new, {}, [], [], is_done=True)
+class ReplacementRule:
+    """Applies the rule to the folders of one plan. It reads each file once, however often it is asked."""
 
-    # A link is replaced, not what it leads to; so compare places, not targets.
-    if read := [name for name in old_weights if Path(real_path(path), name) in inputs]:
-        raise OutputError(f"{path / read[0]} is an input of this conversion. Choose another output folder.")
-    ours = previous is not None and new.is_same_conversion(previous)
-    if not force and not folder.is_trainers:
-        entries = [name for name in old_weights if name.rpartition("/")[2] in _ENTRIES]
-        hollow = bool(entries) and all(is_hollow(path / name) for name in entries)
-        foreign = [name for name in old_weights if not (ours and previous and name in previous.names)]
-        if foreign and not hollow and not (previous and not previous.content.get("complete") and ours):
+    def __init__(self, plan: Plan[Any], source: Source[Any], options: GeneralOptions) -> None:
+        self._options, self._location = options, source.location
+        self._finite = FiniteCheck(plan.buffers, source.model_options.allow_nonfinite)
+        tensors = (each.tensor for folder in plan.folders for file in folder.files.values() for each in file.placements)
+        inputs = {storage.file.path for storage in storages_of(tensors)}
+        self._inputs = {entry for path in inputs if is_local(path) for entry in link_chain(path)}
+        self._needs = {entry for path in plan.needs for entry in link_chain(path)}
+        self._known: dict[object, int | None] = {}
+
+    def _once(self, path: Path, question: object, answer: Callable[[], int | None]) -> int | None:
+        status = stat_of(path)
+        key = question, status and (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
+        if key not in self._known:
+            self._known[key] = answer()
+        return self._known[key]
+
+    def _crc(self, path: Path) -> int | None:
+        return self._once(path, "crc", lambda: file_crc(path, self._options.num_proc))
+
+    def _links_into_source(self, folder: Path, name: str) -> bool:
+        """Whether a file lives only as long as the checkpoint, although its folder lies elsewhere."""
+        step, real = real_path(self._location.step_folder), real_path(folder / name)
+        if real == real_path(folder) / name:
+            return False
+        return real in self._inputs or any(entry.is_relative_to(step) for entry in link_chain(folder / name))
+
+    def _was_changed(self, folder: Path, name: str, previous: Manifest | None) -> bool:
+        return previous is not None and previous.crc(name) not in (None, self._crc(folder / name))
+
+    def _was_edited(self, folder: Path, name: str, previous: Manifest | None) -> bool:
+        """Whether someone has saved another version since the export, as opposed to damage."""
+        if not is_newer_than_manifest(folder, name) or not is_file(folder / name):
+            return False
+        return self._was_changed(folder, name, previous) and _is_well_formed(folder / name)
+
+    def _is_right(self, folder: Folder, name: str, previous: Manifest | None) -> bool:
+        path, layout = folder.path / name, folder.files[name]
+        if not is_file(path):
+            return False
+        if (content := layout.content) is not None:
+            if source_file(path).size > limits.HEADER_BYTES:
+                return False
+            present = read_small(path)
+            if present == content or self._options.force or not folder.manifest:
+                return present == content
+            was_edited = self._was_edited(folder.path, name, previous)
+            is_damaged = not was_edited and self._was_changed(folder.path, name, previous)
+            return not is_damaged and side_files.is_equivalent(name, content, present, was_edited)
+        if self._options.force or source_file(path).size != layout.size:
+            return False
+        if (
+            folder.manifest
+            and previous
+            and folder.manifest.has_the_weights_of(previous)
+            and previous.crc(name) is not None
+        ):
+            return previous.crc(name) == self._crc(path)
+        return bool(self._once(path, layout, lambda: file_matches(path, layout, self._options.num_proc, self._finite)))
+
+    def _require_not_needed(self, folder: Folder, going: Collection[str]) -> None:
+        for name in going:
+            entry = real_path((folder.path / name).parent) / Path(name).name  # a link is replaced, not its target
+            if entry in self._inputs:
+                raise OutputError(
+                    f"{folder.path / name} is an input, and would be replaced. Choose another output folder."
+                )
+            if entry in self._needs:
+                raise OutputError(f"{folder.path / name} belongs to the adapter's base. Choose another output folder.")
+
+    def _require_no_loss(self, folder: Folder, going: Collection[str], previous: Manifest | None) -> None:
+        new = folder.manifest
+        own = previous if new and previous and new.supersedes(previous, self._options.same_run) else None
+        losses = []
+        for name in going:
+            if own and (name in own.names or not own.is_complete):
+                if self._was_edited(folder.path, name, own):
+                    raise OutputError(
+                        f"{folder.path / name} was changed after it was exported. "
+                        "Pass --force to write it anew, or choose another folder."
+                    )
+            elif exists(folder.path / name) and not folder.is_expendable(name):
+                losses.append(name)
+        losses.sort(key=lambda name: not hf_weights.is_weights_name(Path(name).name))
+        planned = {name.partition("/")[0] for name in folder.files}
+        losses += [name for name in matching(folder.path, folder.rivals) if name not in planned]
+        if losses:
             raise OutputError(
-                f"{path} holds other weights ({some(foreign)}). Pass --force to replace them, or choose another folder."
+                f"{folder.path} already holds {some(losses)}, which would be lost. "
+                "Pass --force to write there all the same, or choose another folder."
             )
-        touched = [name for name in (*changed, *stale) if not _is_weights(name) and lexists(path / name)]
-        if touched and not ours and real_path(path) == real_path(step):
-            raise OutputError(
-                f"{path / touched[0]} is the checkpoint's own and would change. Choose another folder, or pass --force."
-            )
-    return Replacement(folder, new, changed, old_weights, stale, is_done=False)
 
+    def apply(self, folder: Folder) -> Replacement:
+        """What must change in `folder`. Raises `OutputError` if that is not allowed."""
+        require_folder(folder.path)
+        previous = Manifest.read(folder.path) if folder.manifest else None
+        right = [name for name in folder.files if self._is_right(folder, name, previous)]
+        sound = {name: 0 for name in right if not self._links_into_source(folder.path, name)}
+        if folder.manifest:
+            sound = {name: self._crc(folder.path / name) or 0 for name in sound}
+        stale = [
+            name for name in dict.fromkeys(folder.stale()) if name not in folder.files and lexists(folder.path / name)
+        ]
+        wrong = [name for name in folder.files if name not in sound]
 
-def _is_one_rename(replacements: Sequence[Replacement]) -> bool:
-    first, *others = replacements
-    return not others and len(first.folder.weights) == 1 and not first.changed_files and not first.stale
+        # Entry files are taken away while anything else changes, so that no loader meets a mixture.
+        to_write = [name for name in folder.files if name in wrong or name in folder.entries] if wrong or stale else []
+        going = [name for name in (*to_write, *stale) if lexists(folder.path / name)]
+        self._require_not_needed(folder, going)
+        if not self._options.force and (to_write or stale):
+            self._require_no_loss(folder, [name for name in going if name not in right], previous)
 
-
-class Renames:
-    """Changes to output folders that can be taken back."""
-
-    def __init__(self) -> None:
-        self.undo: list[tuple[Path, Path]] = []
-
-    def move(self, source: Path, target: Path) -> None:
-        final = lexists(target)  # what is replaced this way cannot come back
-        move_into_place(source, target)
-        if final:
-            self.undo.clear()
-        else:
-            self.undo.append((target, source))
-
-    def set_aside(self, path: Path, staging: Path) -> None:
-        """Into the staging folder. That is also quick, where deleting a large file is not."""
-        if not lexists(path):
-            return
-        with writing(path):
-            if is_dir(path) and not is_link(path):
-                raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
-            movable = os.stat(path.parent).st_dev == os.stat(staging).st_dev
-        if movable:
-            self.move(path, staging / f"{_SET_ASIDE}{len(self.undo)}")
-        else:
-            remove(path)
-
-    def overwrite(self, source: Path, target: Path) -> None:
-        """For a small file that may not be absent at any moment."""
-        if not is_file(target):
-            self.move(source, target)
-            return
-        backup = source.with_name(f"{_SET_ASIDE}{len(self.undo)}")
-        with writing(target):
-            shutil.copyfile(target, backup)
-        move_into_place(source, target)
-        self.undo.append((backup, target))
-
-
-@contextmanager
-def all_or_none() -> Iterator[Renames]:
-    renames = Renames()
-    with uninterrupted():
-        try:
-            yield renames
-        except BaseException:
-            # In reverse and no further than the first failure, so only through states that were passed before.
-            with suppress(OutputError):
-                for source, target in reversed(renames.undo):
-                    move_into_place(source, target)
-            raise
-
-
-def _clear(replacement: Replacement, staging: Path, renames: Renames) -> None:
-    path = replacement.folder.path
-    going = sorted(replacement.old_weights, key=lambda name: name.rpartition("/")[2] not in _ENTRIES)
-    for name in dict.fromkeys((*going, *replacement.stale)):
-        renames.set_aside(path / name, staging)
-    for parent in {path, *((path / name).parent for name in going)}:
-        sync_folder(parent)
-    for name in (name for name in replacement.stale if "/" in name):
-        with suppress(OSError):
-            os.rmdir((path / name).parent)
-
-
-def _fill(replacement: Replacement, staging: Path, renames: Renames) -> None:
-    folder = replacement.folder
-    body = [name for name in (*replacement.changed_files, *folder.weights) if name not in folder.entries]
-    for names in (body, folder.entries, [manifest.NAME]):
-        for name in names:
-            # A config may be an input too, which a second run needs.
-            place = renames.move if name in folder.weights else renames.overwrite
-            place(staging / name, folder.path / name)
-        for parent in {folder.path, *((folder.path / name).parent for name in names)}:
-            sync_folder(parent)
-
-
-def commit(replacements: Sequence[Replacement], stagings: Sequence[Path]) -> None:
-    """Loaders go by a few entry files. The old ones go first and the new ones come last, so that a crash
-    in between leaves a folder that does not load, never a mixture that does. An error brings the old ones back."""
-    pairs = list(zip(replacements, stagings, strict=True))
-    with all_or_none() as renames:
-        for replacement, staging in pairs:
-            renames.overwrite(staging / _UNFINISHED_MANIFEST, replacement.folder.path / manifest.NAME)
-        if not _is_one_rename(replacements):
-            for replacement, staging in reversed(pairs):
-                _clear(replacement, staging, renames)
-        for replacement, staging in pairs:
-            _fill(replacement, staging, renames)
+        weights = [name for name in sound if folder.manifest and folder.manifest.is_weights(name)]
+        is_recorded = previous and previous.is_complete and all(previous.crc(name) == sound[name] for name in weights)
+        return Replacement(folder, sound, to_write, stale, bool(folder.manifest and (to_write or not is_recorded)))

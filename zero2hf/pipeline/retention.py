@@ -2,67 +2,105 @@
 
 from __future__ import annotations
 
-import os
 from contextlib import suppress
-from functools import lru_cache
+from itertools import islice
 from pathlib import Path, PurePath
 
+from zero2hf.containers.torch_file import read_torch_file
 from zero2hf.core.location import Location
-from zero2hf.engine.pool import THREADS
-from zero2hf.errors import CheckpointError
-from zero2hf.filesystems.files import is_file, read_json, read_line, real_path
-from zero2hf.formats.deepspeed.read.moments import files_below, is_moment_file, without_moments
-from zero2hf.formats.deepspeed.read.rank_files import FileKind, RankFiles
-from zero2hf.formats.deepspeed.read.rank_set import RankSet
-from zero2hf.runs.locate import is_finished, steps_of_run
-from zero2hf.runs.order import numbers_in_name
-from zero2hf.runs.trainers import location_of
+from zero2hf.errors import CheckpointError, Faults
+from zero2hf.filesystems.files import (
+    children_of,
+    files_in,
+    is_file,
+    is_link,
+    matching,
+    read_json,
+    read_line,
+    real_path,
+    source_file,
+)
+from zero2hf.notes import Notes
+from zero2hf.options import GeneralOptions, Options
+from zero2hf.pipeline.check import Tally, check_whole
+from zero2hf.pipeline.load import open_source
+from zero2hf.runs.steps import is_finished, numbers_in_name, steps_of_run
 
 NEWEST_KEPT = 2  # the newest may turn out to be damaged
+_STATE = "trainer_state.json"
 
 
-@lru_cache(maxsize=64)
-def _has_all_moments(tag: Path, stamps: tuple[tuple[int, int], ...]) -> bool:
-    save = RankSet(RankFiles.find([tag]), THREADS)
-    optimizers = [save.files[slot] for slot in save.listing.slots(FileKind.OPTIMIZER)]
-    in_files = bool(optimizers) and all(without_moments(file) is not None for file in optimizers)
-    return in_files or any(map(is_moment_file, files_below(tag)))
+class Retention:
+    """Answers for any number of steps with one listing of their run, and one reading of each newer step."""
 
+    def __init__(self, options: GeneralOptions) -> None:
+        self._options = Options.parse("verify", {"num_proc": options.num_proc, "quiet": True})
+        self._runs: dict[Path, list[Location]] = {}
+        self._resumable: dict[object, bool] = {}
 
-def _can_resume(location: Location) -> bool:
-    """A full disk leaves steps that are marked finished and are not whole, and that is when people strip."""
-    with suppress(CheckpointError, OSError):
-        statuses = [os.stat(paths[0]) for paths in RankFiles.find([location.tag]).paths.values()]
-        stamps = tuple((status.st_size, status.st_mtime_ns) for status in statuses)
-        return is_finished(location) and _has_all_moments(location.tag, stamps)
-    return False
+    def forget_listings(self) -> None:
+        self._runs.clear()
 
+    def _can_resume(self, location: Location) -> bool:
+        """By every byte: a full disk leaves steps that are marked finished and are not whole, and then people strip."""
+        with suppress(CheckpointError):
+            files = [*files_in(location.tag), *filter(is_file, children_of(location.step_folder))]
+            stamps = tuple((file.path, file.size, file.modified_ns, file.inode) for file in map(source_file, files))
+            if stamps not in self._resumable:
+                self._resumable[stamps] = is_finished(location) and self._is_whole(location)
+            return self._resumable[stamps]
+        return False
 
-def _why_in_its_run(location: Location) -> str | None:
-    step, run = location.step_folder, location.step_folder.parent
-    if not numbers_in_name(location) or "best" in step.name:
-        return "it is not one of the run's numbered steps"
-    found = steps_of_run(run, depth=1 if location.trainer.levels_up else 0)
-    peers = [other for other in found if other.step_folder.parent == run]
-    later: set[Path] = set()
-    for peer in reversed(peers):
-        if len(later) == NEWEST_KEPT or peer.step_folder == step:
-            break
-        if _can_resume(peer):
-            later.add(real_path(peer.step_folder))
-    if len(later - {real_path(step)}) < NEWEST_KEPT:
-        return f"it is among the newest {NEWEST_KEPT} steps in {run} that are whole and have their moments"
-    if is_file(run / "latest") and read_line(run / "latest") == step.name:
-        return f"{run / 'latest'} names it"
-    states = [folder / "trainer_state.json" for folder in (*(peer.step_folder for peer in peers), run)]
-    for state in [path for path in states if is_file(path)][-NEWEST_KEPT:]:
-        if PurePath(str(read_json(state).get("best_model_checkpoint"))).name == step.name:
-            return f"{state} names it as best_model_checkpoint"
-    return None
+    def _is_whole(self, location: Location) -> bool:
+        faults = Faults(collects=True)
+        with faults.noting():
+            source = open_source(location, self._options, Notes(silent=True), faults)
+            if not source.holds_optimizer():
+                return False
+            check_whole(source, self._options.general, Tally())
+            for name in matching(location.step_folder, (_STATE, "scheduler.pt", "rng_state*.pth")):
+                (read_json if name == _STATE else read_torch_file)(location.step_folder / name)
+        return not faults.found
 
+    def _peers(self, location: Location) -> list[Location]:
+        run = location.step_folder.parent
+        if run not in self._runs:
+            found = steps_of_run(run, depth=1 if location.trainer.levels_up or location.trainer.is_final else 0)
+            self._runs[run] = [step for step in found if step.step_folder.parent == run and step.format]
+        return self._runs[run]
 
-def why_needed(location: Location) -> str | None:
-    """Through links, the same files can be a step of other runs too."""
-    targets = {real_path(paths[0]) for paths in RankFiles.find([location.tag]).paths.values()}
-    tags = {target.parent for target in targets if target.parent.name == location.tag.name} - {location.tag}
-    return next(filter(None, map(_why_in_its_run, (location, *map(location_of, sorted(tags))))), None)
+    def _why_in_its_run(self, location: Location) -> str | None:
+        step, run = location.step_folder, location.step_folder.parent
+        if not numbers_in_name(location) or "best" in step.name:
+            return "it is not one of the run's numbered steps"
+        # Training resumes from no final model, and one step may hold several models or go by several names.
+        by_folder: dict[Path, list[Location]] = {}
+        for peer in self._peers(location):
+            by_folder.setdefault(peer.step_folder, []).append(peer)
+        later: set[Path] = set()
+        for folder, models in reversed(by_folder.items()):
+            if len(later) == NEWEST_KEPT or folder == step:
+                break
+            if not models[0].trainer.is_final and all(map(self._can_resume, models)):
+                later |= {real_path(models[0].tag)} - {real_path(location.tag)}
+        if len(later) < NEWEST_KEPT:
+            return f"it is among the newest {NEWEST_KEPT} steps in {run} that are whole and have their moments"
+        if is_file(run / "latest") and read_line(run / "latest") == step.name:
+            return f"{run / 'latest'} names it"
+        if is_link(run / "best") and real_path(run / "best") == real_path(step):
+            return f"{run / 'best'} leads to it"
+        states = (folder / _STATE for folder in (run, *reversed(by_folder)))
+        for state in islice(filter(is_file, states), NEWEST_KEPT + 1):
+            with suppress(CheckpointError):
+                if PurePath(str(read_json(state).get("best_model_checkpoint"))).name == step.name:
+                    return f"{state} names it as best_model_checkpoint"
+        return None
+
+    def why_needed(self, location: Location) -> str | None:
+        """Why the step must keep its moments, or `None` if it need not."""
+        run = location.step_folder.parent
+        expected = real_path(run) / location.tag.relative_to(run)
+        for path in files_in(location.tag):
+            if not real_path(path).is_relative_to(expected):
+                return f"{path} is a link to {real_path(path)}, which may be another run's"
+        return self._why_in_its_run(location)

@@ -1,15 +1,17 @@
-"""How each trainer arranges the folders around DeepSpeed's files. To add one, add a row to `TRAINERS`."""
+"""How each trainer arranges the folders around a save. To add one, add a row to `TRAINERS`."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
-from zero2hf.core.location import VALUE_HEAD, Location, Trainer
-from zero2hf.filesystems.files import exists, is_dir
-from zero2hf.formats.megatron.folders import is_iteration
-from zero2hf.formats.megatron.modelscope_folder import holds_modelscope, root_of
+from zero2hf.core.location import VALUE_HEAD, Trainer
+from zero2hf.filesystems.files import exists, is_dir, matching
 from zero2hf.tensors import BFLOAT16
+
+M4_STATE = "accelerator_state"  # the folder of an m4 step that holds the tag
 
 
 def _named(pattern: str, path: Path) -> bool:
@@ -17,12 +19,30 @@ def _named(pattern: str, path: Path) -> bool:
 
 
 def _is_m4(tag: Path) -> bool:
-    return tag.parent.name == "accelerator_state" and is_dir(tag.parent.parent / "unwrapped_model")
+    return tag.parent.name == M4_STATE and is_dir(tag.parent.parent / "unwrapped_model")
+
+
+def is_accelerate(tag: Path) -> bool:
+    return _named(r"pytorch_model(_\d+)?", tag)
+
+
+def _is_named_automatically(tag: Path) -> bool:
+    """accelerate then sorts everything in `checkpoints/` by its number, and fails on a name without one."""
+    return is_accelerate(tag) and _named(r"checkpoint_\d+", tag.parent) and tag.parent.parent.name == "checkpoints"
 
 
 def _is_hugging_face(tag: Path) -> bool:
     markers = ("trainer_state.json", "training_args.bin")
     return _named(r"checkpoint-\d+", tag.parent) or any(exists(tag.parent / name) for name in markers)
+
+
+def _is_final_model(tag: Path) -> bool:
+    """What `Trainer.save_model` leaves at stage 3: a tag beside the training arguments, and no state to resume."""
+    folder = tag.parent
+    if _named(r".*checkpoint-\d+", folder) or not exists(folder / "training_args.bin"):
+        return False
+    is_step = exists(folder / "trainer_state.json") and matching(folder, ("scheduler.pt", "rng_state*.pth"))
+    return not is_step
 
 
 def _is_openrlhf(tag: Path) -> bool:
@@ -32,7 +52,6 @@ def _is_openrlhf(tag: Path) -> bool:
 
 M4 = Trainer(
     "m4",
-    _is_m4,
     levels_up=2,
     config=("unwrapped_model",),
     tokenizer=("tokenizer",),
@@ -45,7 +64,6 @@ M4 = Trainer(
 # Also TRL, LLaMA-Factory and ms-swift; axolotl and LLaVA keep their configs in the run folder.
 HUGGING_FACE = Trainer(
     "Hugging Face Trainer",
-    _is_hugging_face,
     levels_up=1,
     config=(".", ".."),
     adapter=(".", ".."),
@@ -53,40 +71,45 @@ HUGGING_FACE = Trainer(
     extras=(*VALUE_HEAD, "value_model.*", "critic_backbone.*"),
     prefix="policy.",
 )
-ACCELERATE = Trainer("accelerate", lambda tag: _named(r"pytorch_model(_\d+)?", tag), 1, finished="latest")
-XTUNER = Trainer(
+_FINAL_MODEL = replace(
+    HUGGING_FACE,
+    levels_up=0,
+    config=("..", "../.."),
+    adapter=("..", "../.."),
+    finished=None,
+    always_points=True,
+    is_final=True,
+)
+_ACCELERATE = Trainer("accelerate", levels_up=1, finished="latest")
+_XTUNER = Trainer(
     "xtuner",
-    lambda tag: _named(r"(iter|epoch)_\d+\.pth", tag),
     levels_up=0,
     config=(".", ".."),
     adapter=(".", ".."),
     extras=("projector.*", "visual_encoder.*"),
     prefix="llm.",
 )
-MEGATRON = Trainer("Megatron", is_iteration, levels_up=0, config=(".", ".."), extras=(), megatron=True)
-MODELSCOPE = (
-    Trainer("ModelScope", lambda tag: root_of(tag) != tag and holds_modelscope(tag), 1, extras=(), megatron=True),
-    Trainer("ModelScope", holds_modelscope, levels_up=0, extras=(), megatron=True),
+_OPENRLHF = Trainer(
+    "OpenRLHF",
+    levels_up=0,
+    config=("../{tag}_hf", "../../{tag}_hf", ".", ".."),
+    adapter=("../{tag}_hf", "../../{tag}_hf", ".", ".."),
+    extras=("score.*", "value_head.*"),
 )
-TRAINERS = (
-    MEGATRON,
-    *MODELSCOPE,
-    M4,
-    ACCELERATE,
-    HUGGING_FACE,
-    Trainer("Lightning", lambda tag: tag.name == "checkpoint", levels_up=1, finished="latest", wraps=True),
-    XTUNER,
-    Trainer(
-        "OpenRLHF",
-        _is_openrlhf,
-        levels_up=0,
-        config=("../{tag}_hf", "../../{tag}_hf", ".", ".."),
-        adapter=("../{tag}_hf", "../../{tag}_hf", ".", ".."),
-        extras=("score.*", "value_head.*"),
-    ),
-    Trainer("DeepSpeed", lambda tag: True, levels_up=0, config=(".", ".."), adapter=(".", "..")),
+PLAIN = Trainer("DeepSpeed", levels_up=0, config=(".", ".."), adapter=(".", ".."))
+
+# The first whose test accepts a tag folder is its trainer.
+TRAINERS: tuple[tuple[Callable[[Path], bool], Trainer], ...] = (
+    (_is_m4, M4),
+    (_is_named_automatically, replace(_ACCELERATE, owns_run_folder=True)),
+    (is_accelerate, _ACCELERATE),
+    (_is_final_model, _FINAL_MODEL),
+    (_is_hugging_face, HUGGING_FACE),
+    (lambda tag: tag.name == "checkpoint", Trainer("Lightning", levels_up=1, finished="latest", wraps=True)),
+    (lambda tag: _named(r"(iter|epoch)_\d+\.pth", tag), _XTUNER),
+    (_is_openrlhf, _OPENRLHF),
 )
 
 
-def location_of(tag: Path, siblings: tuple[str, ...] = ()) -> Location:
-    return Location(tag, next(trainer for trainer in TRAINERS if trainer.owns(tag)), siblings)
+def trainer_of(tag: Path) -> Trainer:
+    return next((trainer for owns, trainer in TRAINERS if owns(tag)), PLAIN)

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 import zero2hf
 from tests.formats.megatron.support import ARCHIVE, editing, logits_of, set_args
 from tests.support import assert_same, cast, load_strictly, run_cli, snapshot, tensors_in
-from zero2hf.runs import locate
+from zero2hf.runs.steps import is_finished, step_number, steps_of_run
 
 with tarfile.open(ARCHIVE) as tar:
     ALL = sorted(name for name in tar.getnames() if "/" not in name)
@@ -95,11 +95,11 @@ def test_a_run_goes_by_its_tracker(case):
     run = case("qwen3_dist_tp2").checkpoint
     (run / "iter_0000020").mkdir()
     (run / "iter_0000020" / "__0_0.distcp").touch()
-    steps = locate.steps_of_run(run)
-    assert [(locate.step_number(step), locate.is_finished(step)) for step in steps] == [(10, True), (20, False)]
+    steps = steps_of_run(run)
+    assert [(step_number(step), is_finished(step)) for step in steps] == [(10, True), (20, False)]
     assert zero2hf.convert(run).model_dir == steps[0].default_output == run / "hf" / "iter_0000010"
     assert zero2hf.convert(steps[0].tag).status == "already converted"
-    assert locate.steps_of_run(run) == steps
+    assert steps_of_run(run) == steps
     assert [(step.ok, bool(step.export)) for step in zero2hf.inspect(run).steps] == [(True, True), (False, False)]
 
 

@@ -98,7 +98,7 @@ def test_verify_rounds_as_reshard_did(tmp_path, out, saved, written):
 def test_a_model_is_not_hidden_under_a_checkpoint(tmp_path):
     model = save_model("qwen3", tmp_path / "model")
     before = snapshot(model)
-    with pytest.raises(zero2hf.OutputError, match=r"model\.safetensors, which a Megatron checkpoint would hide"):
+    with pytest.raises(zero2hf.OutputError, match=r"model\.safetensors, which this output would hide"):
         zero2hf.reshard(model, model, force=True)
     assert snapshot(model) == before
 
@@ -162,7 +162,8 @@ def test_the_tracker_is_absent_until_all_else_is_in_place(case, out, monkeypatch
 
     monkeypatch.setattr(os, "replace", watched)
     zero2hf.reshard(model, out, tp=2, force=True)
-    assert moves[-2:] == [("release", False), (TRACKER, False)]
+    arrivals = [move for move in moves if not move[0].startswith(".replaced")]
+    assert len(arrivals) > 2 and arrivals[-1][0] == TRACKER and not any(tracked for _, tracked in arrivals)
 
 
 @pytest.mark.parametrize(

@@ -1,47 +1,43 @@
-"""Every fault of a training checkpoint."""
+"""DeepSpeed's checkpoints as a source."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, lru_cache
 from itertools import chain
+from pathlib import Path
 
 from zero2hf.containers.bundle import Bundle
 from zero2hf.containers.read_ahead import READS_IN_FLIGHT
 from zero2hf.containers.torch_file import TorchFile, read_torch_file
 from zero2hf.containers.zip_reader import Outlines
-from zero2hf.core.location import Location
+from zero2hf.core.model import Model
+from zero2hf.core.results import Inspection
 from zero2hf.engine.blocks import storages_of
-from zero2hf.engine.compare import compare
 from zero2hf.engine.pool import map_in_order
-from zero2hf.engine.reader import Reader
-from zero2hf.errors import CheckpointError
-from zero2hf.filesystems.files import whole_file
-from zero2hf.formats.deepspeed.read.copies import check_copies
-from zero2hf.formats.deepspeed.read.moments import files_below
-from zero2hf.formats.deepspeed.read.rank_files import RankFiles
-from zero2hf.formats.deepspeed.read.rank_set import RankSet
+from zero2hf.errors import CheckpointError, Faults
+from zero2hf.filesystems.files import modified_ns, whole_file
+from zero2hf.formats.base import Source
+from zero2hf.formats.deepspeed.read.moments import bytes_by_use, files_below, is_moment_file, without_moments
+from zero2hf.formats.deepspeed.read.rank_files import FileKind, RankFiles, Slot, is_tag_folder, rank_file_kind
+from zero2hf.formats.deepspeed.read.rank_set import RankSet, open_rank_set
 from zero2hf.formats.deepspeed.read.reader import DeepSpeedCheckpoint, DeepSpeedReader
-from zero2hf.models import raw
-from zero2hf.pipeline.findings import Findings
-from zero2hf.runs.locate import locate_also
-from zero2hf.tensors import SourceFile, Storage, cast
-from zero2hf.text import some
+from zero2hf.formats.deepspeed.read.states import ModelState
+from zero2hf.models.build import ModelBuilder
+from zero2hf.models.hints import Hints, read_hints
+from zero2hf.options import ModelOptions
+from zero2hf.tensors import SourceFile, Storage
+from zero2hf.text import count
 
 
-def _compare_copies_in_full(checkpoint: DeepSpeedCheckpoint, findings: Findings) -> None:
-    """Where a file has no CRCs, the 16-bit copy is the only witness of its masters."""
-    probes = [probe for probe in checkpoint.probes if storages_of([probe.master])[0].crc is None]
-    with Reader(findings.options.num_proc) as reader:
-        gaps = compare([(cast(probe.master, probe.copy.dtype), probe.copy) for probe in probes], reader, lambda _: None)
-    findings.add(
-        f"{probe.file.path} has no CRCs, and {gap.elements:,} values of {probe.name} in it differ from the 16-bit "
-        "copy. Unless training changed that copy on purpose, restore the file."
-        for probe, gap in zip(probes, gaps, strict=True)
-        if gap.elements
-    )
+@lru_cache(maxsize=4096)
+def _step_in(path: Path, modified_ns: int) -> int | None:
+    return ModelState(read_torch_file(path)).step
 
 
-def _other_members(files: Sequence[TorchFile], known: Iterable[Storage], findings: Findings) -> list[Storage]:
+def _other_members(files: Sequence[TorchFile], known: Iterable[Storage], faults: Faults) -> list[Storage]:
     """Those that hold bytes and are not among `known`, alone or in a bundle."""
     offsets: dict[SourceFile, list[Sequence[int]]] = {}
     for storage in known:
@@ -63,40 +59,119 @@ def _other_members(files: Sequence[TorchFile], known: Iterable[Storage], finding
         ]
 
     found = map_in_order(others_of, files, READS_IN_FLIGHT)
-    findings.add(fault for fault in found if isinstance(fault, CheckpointError))
+    faults.add(fault for fault in found if isinstance(fault, CheckpointError))
     return [member for members in found if isinstance(members, list) for member in members]
 
 
-def verify_checkpoint(location: Location, findings: Findings) -> None:
-    options = findings.options
-    also = [locate_also(path, location) for path in options.also]
-    faults: list[CheckpointError] = []
-    save = RankSet(RankFiles.find([location.tag, *also]), options.num_proc, faults)
-    findings.add(sorted(faults, key=str))
+class DeepSpeedSource(Source[DeepSpeedCheckpoint]):
+    pointers = ("latest", "latest_universal")
 
-    checkpoint, files = None, list(save.files.values())
-    if not faults:
-        with findings.noting():
-            checkpoint = DeepSpeedReader(location, save, options.num_proc, findings.notes).read()
-            files = list(checkpoint.torch_files)
-    weights = raw.as_trained(checkpoint.weights, None) if checkpoint else None
-    tensors = checkpoint.tensors if checkpoint else {}
-    storages: list[Storage] = storages_of(tensors.values())
-    seen = {file.path for file in files} | {storage.file.path for storage in storages}
-    for path in (path for folder in save.listing.folders for path in files_below(folder) if path not in seen):
-        with findings.noting():
-            if path.suffix == ".pt":
-                files.append(read_torch_file(path))
-            else:
-                storages.append(whole_file(path))
-    storages += _other_members(files, storages, findings)
-    findings.read_everything(tensors, weights.buffers if weights else (), dict.fromkeys(storages))
+    @classmethod
+    def detect(cls, folder: Path) -> bool:
+        return is_tag_folder(folder)
 
-    if unguarded := sorted({storage.file.path.name for storage in storages if storage.crc is None}):
-        findings.notes.warn(f"{some(unguarded)} have no CRCs, so damage to their values may go unnoticed.")
-    if checkpoint:
-        if checkpoint.masters_lost:
-            findings.add([save.listing.missing("all *_optim_states.pt files, and with them the master weights")])
-        with findings.noting():
-            check_copies(checkpoint.probes, options.num_proc, findings.notes)
-            _compare_copies_in_full(checkpoint, findings)
+    @classmethod
+    def is_part(cls, path: Path) -> bool:
+        return rank_file_kind(path.name) is not None
+
+    @classmethod
+    def stored_step(cls, folder: Path) -> int | None:
+        listing = RankFiles.find([folder])
+        for slot in listing.slots(FileKind.MODEL) or listing.slots(FileKind.RANK_MODEL):
+            path = listing.paths[slot][0]
+            return _step_in(path, modified_ns(path)) or 0
+        return None
+
+    def shared_folders(self) -> list[Path]:
+        return [self.location.tag, *map(Path, self.options.also)]
+
+    def holds_first_rank(self) -> bool:
+        slots = RankFiles.find(self.shared_folders()).paths
+        return any(Slot(kind) in slots for kind in (FileKind.OPTIMIZER, FileKind.RANK_MODEL))
+
+    @cached_property
+    def _ranks_and_faults(self) -> tuple[RankSet, list[CheckpointError]]:
+        found: list[CheckpointError] = []
+        listing = RankFiles.find(self.shared_folders())
+        if not self.faults.collects:
+            return open_rank_set(listing, self.threads, self.options.weights != "module"), found
+        ranks = RankSet(listing, self.threads, found)
+        found.sort(key=str)
+        self.faults.add(found)
+        return ranks, found
+
+    @property
+    def ranks(self) -> RankSet:
+        return self._ranks_and_faults[0]
+
+    @cached_property
+    def reader(self) -> DeepSpeedReader:
+        ranks, faults = self._ranks_and_faults
+        if faults:
+            raise faults[0]
+        return DeepSpeedReader(self.location, ranks, self.threads, self.notes)
+
+    @cached_property
+    def hints(self) -> Hints:
+        return read_hints(self.location, self.reader.first.root)
+
+    def read(self) -> DeepSpeedCheckpoint:
+        builder = ModelBuilder(self.location, self.hints, self.model_options, self.notes)
+        # To check a save's bytes, shards need not be joined, and so no config is needed.
+        shape_of = None if self.faults.collects else builder.shape_of
+        which = self.options.weights  # naming them says which side to trust
+        return self.reader.read(use_masters=which != "module", shape_of=shape_of, cross_check=which is None)
+
+    def _require_masters(self, checkpoint: DeepSpeedCheckpoint) -> None:
+        if checkpoint.masters_lost and self.options.weights != "module":
+            raise self.ranks.listing.missing("all *_optim_states.pt files, and with them the master weights")
+
+    def check_structure(self) -> None:
+        self._require_masters(self.checkpoint)
+
+    def other_storages(self) -> list[Storage]:
+        files, known = list(self.ranks.files.values()), []
+        with suppress(CheckpointError):  # it has been reported, and the other files still have their CRCs
+            files, known = list(self.checkpoint.torch_files), storages_of(self.checkpoint.tensors.values())
+        seen = {file.path for file in files} | {storage.file.path for storage in known}
+        loose = []
+        for path in (path for folder in self.ranks.listing.folders for path in files_below(folder) if path not in seen):
+            with self.faults.noting():
+                if path.suffix == ".pt":
+                    files.append(read_torch_file(path))
+                else:
+                    loose.append(whole_file(path))
+        return loose + _other_members(files, known, self.faults)
+
+    def holds_optimizer(self) -> bool:
+        optimizers = [file for slot, file in self.ranks.files.items() if slot.kind is FileKind.OPTIMIZER]
+        in_files = bool(optimizers) and all(without_moments(file) is not None for file in optimizers)
+        return in_files or any(map(is_moment_file, files_below(self.location.tag)))
+
+    def to_model(self, options: ModelOptions) -> Model:
+        checkpoint = self.checkpoint
+        if (checkpoint.masters_lost or checkpoint.unnamed_masters) and self.options.weights != "module":
+            problem = f"{self.location.tag} has no *_optim_states.pt files, which hold the master weights"
+            if checkpoint.unnamed_masters:
+                problem = f"Nothing in {self.location.tag} tells {count(checkpoint.unnamed_masters, 'master')} apart"
+            dtype = options.dtype or self.location.trainer.dtype
+            if dtype not in (None, checkpoint.precision) or self.options.weights == "masters":
+                raise CheckpointError(f"{problem}. Pass --weights module for the 16-bit copy.")
+            self.notes.warn(f"{problem}. The {checkpoint.precision} copy that training used is exported.")
+        return super().to_model(options)
+
+    def describe(self, report: Inspection) -> tuple[Inspection, list[str]]:
+        report = replace(report, format="DeepSpeed")
+        needs: list[str] = []
+        with self.faults.noting():
+            ranks = self.ranks
+            sizes = bytes_by_use(ranks.files.items(), self.location.tag)
+            report = replace(report, sizes=sizes, stage=ranks.optimizer_stage)
+            if ranks.has_first_model:
+                first = ranks.model(0)
+                report = replace(report, release=first.release, step=first.step, ranks=ranks.count_ranks(0))
+            checkpoint = self.reader.read(by_value=False)
+            report = replace(report, format=checkpoint.format, stage=checkpoint.stage, ranks=checkpoint.ranks)
+            report, needs = self.describe_weights(report, checkpoint)
+            self._require_masters(checkpoint)
+        return report, needs

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from zero2hf.core.model import Model
-from zero2hf.formats.huggingface.target import Destinations, Folder
 from zero2hf.models.peft.configs import DEFAULT
 
 _AUTO_PEFT = {
@@ -24,37 +24,40 @@ def _quoted(path: Path) -> str:
     return json.dumps(str(path), ensure_ascii=False)
 
 
-def _model(assembly: Model, folder: Path) -> str:
-    config = json.loads(assembly.files["config.json"])
+def _model(model: Model, folder: Path) -> str:
+    config = model.config
     name = str((config.get("architectures") or ["YourModel"])[0])
     remote = [key for key, value in (config.get("auto_map") or {}).items() if str(value).endswith(f".{name}")]
-    if assembly.skeleton and assembly.skeleton.model_class.__module__.startswith("transformers."):
+    if model.skeleton and model.skeleton.model_class.__module__.startswith("transformers."):
         return f"transformers.{name}.from_pretrained({_quoted(folder)})"
     if remote:
         return f"transformers.{remote[0]}.from_pretrained({_quoted(folder)}, trust_remote_code=True)"
     return f"{name}.from_pretrained({_quoted(folder)})"
 
 
-def _state_dict(folder: Folder) -> str:
-    shards = [name for name in folder.weights if not name.endswith(".json")]
+def _state_dict(folder: Path, files: Sequence[str]) -> str:
+    shards = [name for name in files if not name.endswith(".json")]
     load = "safetensors.torch.load_file" if shards[0].endswith(".safetensors") else "torch.load"
     if len(shards) == 1:
-        return f"state = {load}({_quoted(folder.path / shards[0])})"
-    paths = f'pathlib.Path({_quoted(folder.path)}).glob("*-of-*{Path(shards[0]).suffix}")'
+        return f"state = {load}({_quoted(folder / shards[0])})"
+    paths = f'pathlib.Path({_quoted(folder)}).glob("*-of-*{Path(shards[0]).suffix}")'
     return f"state = {{k: v for f in {paths} for k, v in {load}(f).items()}}"
 
 
-def loading_line(assembly: Model, where: Destinations, last: Folder) -> str:
-    if where.model and "config.json" not in assembly.files:
-        return _state_dict(last)
-    if not where.adapter:
-        assert where.model
-        return f"model = {_model(assembly, where.model)}"
-    names = [adapter.name for adapter in assembly.adapters]
-    first = assembly.adapters[names.index(DEFAULT) if DEFAULT in names else 0]
-    folder = _quoted(where.adapter if first.name == DEFAULT or len(names) == 1 else where.adapter / first.name)
-    if where.model:
-        return f"model = peft.PeftModel.from_pretrained({_model(assembly, where.model)}, {folder})"
+def loading_line(model: Model, model_dir: Path | None, adapter_dir: Path | None, files: Sequence[str]) -> str:
+    if model.loader:
+        folders = {"folder": model_dir or adapter_dir, "adapter": adapter_dir}
+        return re.sub(r"\{(folder|adapter)\}", lambda match: _quoted(folders[match[1]] or Path()), model.loader)
+    if model_dir and "config.json" not in model.files:
+        return _state_dict(model_dir, files)
+    if not adapter_dir:
+        assert model_dir
+        return f"model = {_model(model, model_dir)}"
+    names = [adapter.name for adapter in model.adapters]
+    first = model.adapters[0]  # the trained ones come first
+    folder = _quoted(adapter_dir if first.name == DEFAULT or len(names) == 1 else adapter_dir / first.name)
+    if model_dir:
+        return f"model = peft.PeftModel.from_pretrained({_model(model, model_dir)}, {folder})"
     task = _AUTO_PEFT.get(first.config.get("task_type") or "")
     # PEFT's auto classes cannot build a multimodal base, or one with another vocabulary.
     special = any(

@@ -1,102 +1,125 @@
-"""A Hugging Face model or adapter on disk, whoever wrote it."""
+"""A Hugging Face model or adapter on disk as a source, whoever wrote it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from zero2hf.containers import hf_weights
-from zero2hf.errors import CheckpointError
-from zero2hf.filesystems.files import exists, is_dir, is_file, list_folder
-from zero2hf.runs.trainers import M4
-from zero2hf.tensors import LazyTensor
+from zero2hf.core.model import Adapter, Model, Tensors, json_bytes
+from zero2hf.core.results import Inspection, TensorInfo
+from zero2hf.errors import ModelError, UsageError
+from zero2hf.filesystems.files import absolute, read_json
+from zero2hf.formats.base import Source, declared_class
+from zero2hf.formats.huggingface import checks
+from zero2hf.formats.huggingface.export import Export, SavedWeights, holds_export, read_export
+from zero2hf.libraries import skeleton_of
+from zero2hf.libraries.side_files import HUB_PATTERNS, collect_side_files
+from zero2hf.models import hub
+from zero2hf.models.peft.configs import CONFIG_NAME
+from zero2hf.models.training_names import packed_names
+from zero2hf.options import ModelOptions
+from zero2hf.tensors import Storage
+from zero2hf.transforms import all_in
 
-_WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
-
-
-@dataclass
-class Part:
-    """The weights that one `from_pretrained` reads."""
-
-    folder: Path
-    tensors: dict[str, LazyTensor] = field(default_factory=dict)
-    files: list[Path] = field(default_factory=list)
-    is_whole: bool = True
-
-
-@dataclass
-class Export:
-    """Reading goes on past a bad file, and `faults` says what was wrong."""
-
-    path: Path
-    model: Part | None = None
-    adapters: list[Part] = field(default_factory=list)
-    extras: Part | None = None
-    faults: list[CheckpointError] = field(default_factory=list)
-
-    @property
-    def parts(self) -> list[Part]:
-        return [part for part in (self.model, *self.adapters, self.extras) if part]
-
-    @property
-    def config(self) -> Path | None:
-        """A file that no loader looks for is not the model of the config beside it."""
-        is_model = self.model and (is_dir(self.path) or self.path.name in hf_weights.MODEL_ENTRIES)
-        return hf_weights.find_entry(self.model.folder, ("config.json",)) if self.model and is_model else None
-
-    @contextmanager
-    def _noting(self, part: Part) -> Iterator[None]:
-        try:
-            yield
-        except CheckpointError as fault:
-            self.faults.append(fault)
-            part.is_whole = False
-
-    def read_part(self, entry: Path) -> Part:
-        part, shards = Part(entry.parent), {}
-        with self._noting(part):
-            shards = hf_weights.shards_of(entry)
-        for shard, names in shards.items():
-            with self._noting(part):
-                part.tensors |= hf_weights.read_shard(shard, names)
-                part.files.append(shard)
-        return part
+if TYPE_CHECKING:
+    from zero2hf.libraries.skeleton import Skeleton
 
 
-def _adapter_entries(folder: Path) -> list[Path]:
-    if not is_dir(folder):
-        return []
-    subfolders = (folder / name for name in list_folder(folder) if name != "adapter")
-    entries = (hf_weights.find_entry(each, hf_weights.ADAPTER_ENTRIES) for each in (folder, *subfolders))
-    return [entry for entry in entries if entry]
+class HuggingFaceSource(Source[Export]):
+    from_training = False
+    pointers = ()
 
+    @classmethod
+    def detect(cls, folder: Path) -> bool:
+        return holds_export(folder)
 
-def read_export(path: Path, adapter_folder: Path | None = None) -> Export | None:
-    """`None` if there are no weights at `path`."""
-    export = Export(path)
-    if is_file(path):
-        if path.name in hf_weights.ADAPTER_ENTRIES:
-            export.adapters = [export.read_part(path)]
-        elif path.suffix in _WEIGHTS_SUFFIXES or path.name in hf_weights.MODEL_ENTRIES:
-            export.model = export.read_part(path)
-        return export if export.parts else None
-    if entry := hf_weights.find_entry(path, hf_weights.MODEL_ENTRIES):
-        export.model = export.read_part(entry)
-    elif shards := [name for name in list_folder(path) if hf_weights.MODEL_FILES.fullmatch(name)]:
-        export.model = Part(path, is_whole=False)
-        export.faults.append(
-            CheckpointError(f"{path} has {shards[0]} but no index, so it is unfinished. Convert again.")
+    def read(self) -> Export:
+        given = self.options.exported_adapter
+        return read_export(self.location, absolute(given) if given else None, self.faults)
+
+    @cached_property
+    def _skeleton(self) -> Skeleton | None:
+        skeleton: Skeleton | None = skeleton_of(self.checkpoint.config, self.model_options)
+        return skeleton
+
+    def check_structure(self) -> None:
+        export = self.checkpoint
+        if export.model and export.model.is_whole:
+            with self.faults.noting():
+                checks.check_model(export.model, self._skeleton, self.faults, self.notes)
+        for adapter in export.adapters:
+            with self.faults.noting():
+                checks.check_adapter(adapter, self.faults)
+        checks.check_side_files(export, self.faults, self.notes)
+
+    def buffers(self) -> set[str]:
+        names = list(self.checkpoint.weights)
+        with suppress(ModelError):  # it has been reported
+            if skeleton := self._skeleton:
+                return {name for name in names if skeleton.target(name) in skeleton.buffers} | packed_names(names)
+        return {name for name in names if "mask" in name.rpartition(".")[2]} | packed_names(names)
+
+    def other_storages(self) -> list[Storage]:
+        return [storage for part in self.checkpoint.parts for storage in part.recorded]
+
+    def to_model(self, options: ModelOptions) -> Model:
+        export = self.checkpoint
+        if options.merge_lora or options.prefix or options.vocab_size:
+            raise UsageError("--merge-lora, --prefix and --vocab-size are for training checkpoints. Leave them out.")
+        config = export.config
+        if given := options.config or options.base:
+            config = hub.config_file(given, HUB_PATTERNS)
+        files = {}
+        if config and export.model:
+            files = collect_side_files([export.model.folder, config.parent]) if options.needs_model else {}
+            files["config.json"] = json_bytes(read_json(config))
+
+        def tensors(part: SavedWeights) -> Tensors:
+            return Tensors(part.tensors, dtypes=all_in(part.tensors, options.dtype))
+
+        adapters = [
+            Adapter(
+                export.adapter_name(part),
+                tensors(part),
+                read_json(part.folder / CONFIG_NAME),
+                other_forms={
+                    form.files[0].name: tensors(form)
+                    for form in export.forms
+                    if form.files and form.folder == part.folder
+                },
+            )
+            for part in export.adapters
+        ]
+        return Model(
+            options.dtype or export.precision,
+            tensors(export.model) if export.model else None,
+            adapters=adapters,
+            extras=tensors(export.extras) if export.extras else Tensors(),
+            files=files,
+            components={str(part.folder.relative_to(self.location.tag)): tensors(part) for part in export.components},
+            config_path=config,
         )
-    places = [adapter_folder or path, path / "adapter"]
-    if path.name == M4.model_output and M4.adapter_output:
-        places.append(path.with_name(M4.adapter_output))
-    export.adapters = [export.read_part(entry) for entry in next(filter(None, map(_adapter_entries, places)), [])]
-    beside = export.adapters and not hf_weights.find_entry(path, hf_weights.ADAPTER_ENTRIES)
-    if beside and not export.model and exists(path / "config.json"):
-        export.model = Part(path, is_whole=False)
-        export.faults.append(CheckpointError(f"{path} has a model's config but not its weights. Convert again."))
-    if export.parts and exists(path / hf_weights.EXTRA_FILE):
-        export.extras = export.read_part(path / hf_weights.EXTRA_FILE)
-    return export if export.parts else None
+
+    def likely_model(self) -> None:
+        return None
+
+    def describe(self, report: Inspection) -> tuple[Inspection, list[str]]:
+        export = self.checkpoint
+        tensors = [(name, tensor) for part in export.parts for name, tensor in part.tensors.items()]
+        hollow = tuple(file.path for file in export.files if hf_weights.has_placeholders(file.path))
+        self.faults.add(f"{path} is hollow. Convert the checkpoint." for path in hollow)
+        report = replace(
+            report,
+            format="Hugging Face model" if export.config else "state dict" if export.model else "PEFT adapter",
+            precision=export.precision.name if tensors else None,
+            model_class=declared_class(export.config),
+            adapters=tuple(part.folder.name for part in export.adapters),
+            sizes={"weights": sum(tensor.nbytes for _, tensor in tensors)},
+            hollow=hollow,
+            tensors=tuple(TensorInfo(name, tensor.shape, tensor.dtype.name) for name, tensor in tensors),
+        )
+        return report, []

@@ -1,79 +1,134 @@
-"""Every fault of a Megatron checkpoint, and its side of a comparison."""
+"""Megatron's and ModelScope's checkpoints as a source."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
 
-from zero2hf.core.location import Location
+from zero2hf.core.location import Trainer
+from zero2hf.core.model import Model
 from zero2hf.core.parallel import with_rows
+from zero2hf.core.results import Inspection
 from zero2hf.engine.blocks import storages_of
-from zero2hf.formats.megatron import names
-from zero2hf.formats.megatron.families.checks import is_derived
-from zero2hf.formats.megatron.families.normalized_args import ZERO_CENTRED
-from zero2hf.formats.megatron.families.to_hf import MegatronBuilder
+from zero2hf.errors import UsageError
+from zero2hf.filesystems.files import is_dir, matching, read_json
+from zero2hf.formats.base import Named, Source, tensor_infos
+from zero2hf.formats.megatron import folders, modelscope_folder, names
+from zero2hf.formats.megatron.families.configs import fitting_families
+from zero2hf.formats.megatron.families.family import BUILT_IN
+from zero2hf.formats.megatron.families.normalized_args import normalized_args
+from zero2hf.formats.megatron.families.to_hf import MegatronBuilder, config_for
 from zero2hf.formats.megatron.families.vocabulary import recorded_size
 from zero2hf.formats.megatron.read.copies import check_copies
-from zero2hf.formats.megatron.read.missing_tensors import warn_of_gaps
-from zero2hf.formats.megatron.read.reader import read_megatron
+from zero2hf.formats.megatron.read.missing_tensors import require_no_gaps
+from zero2hf.formats.megatron.read.reader import MegatronCheckpoint, read_megatron
 from zero2hf.formats.megatron.read.torch_dist import open_items, read_table
-from zero2hf.libraries import skeleton_of
+from zero2hf.models.model_folders import ModelFolders
 from zero2hf.notes import Notes
-from zero2hf.options import Options
-from zero2hf.pipeline.compare import Side
-from zero2hf.pipeline.findings import Findings
-from zero2hf.tensors import FLOAT32
-from zero2hf.text import some
-from zero2hf.transforms import cast_model
+from zero2hf.options import ModelOptions
+from zero2hf.tensors import Storage
+
+_MEGATRON = Trainer("Megatron", levels_up=0, config=(".", ".."), always_points=True, ordered_by_name=True, extras=())
 
 
-def verify_megatron(location: Location, findings: Findings) -> None:
-    threads = findings.options.num_proc
-    with findings.noting():
-        checkpoint = read_megatron(location, findings.options)
-        files = list(checkpoint.state.files)
-        storages = {(s.file.path, s.offset): s for s in storages_of(checkpoint.tensors.values())}
-        if checkpoint.state.format == "torch_dist":
-            files += open_items(location.tag, read_table(location.tag)[1].items, threads).values()
-        for member in (member for file in files for member in (*file.storages.values(), *file.records.values())):
-            storages.setdefault((member.file.path, member.offset), member)
-        findings.read_everything(checkpoint.tensors, (), storages.values())
-        if unguarded := sorted({storage.file.path for storage in storages.values() if storage.crc is None}):
-            findings.notes.warn(f"{some(unguarded)} have no CRCs, so damage to their values may go unnoticed.")
-        warn_of_gaps(checkpoint.state, location.tag, findings.notes)
-        check_copies(checkpoint.state.copies, threads)
+class MegatronSource(Source[MegatronCheckpoint]):
+    pointers = (folders.TRACKER,)
 
+    @classmethod
+    def detect(cls, folder: Path) -> bool:
+        return folders.is_iteration(folder) or modelscope_folder.holds_modelscope(folder)
 
-def pair_megatron_checkpoints(left: Location, right: Location, options: Options, notes: Notes) -> tuple[Side, Side]:
-    """Where nothing says which rows are padding, those that only one side has must be zero."""
-    states = [read_megatron(location, options).state for location in (left, right)]
-    sides = [dict(state.tensors) for state in states]
-    for name in set(names.vocabulary_in(sides[0])) & set(names.vocabulary_in(sides[1])):
-        rows = [side[name].shape[0] for side in sides]
-        sizes = [options.vocab_size or recorded_size(state.args, n) for state, n in zip(states, rows, strict=True)]
-        if None in sizes and (size := sizes[0] or sizes[1]) and size < rows[sizes.index(None)]:
-            notes.warn(f"Only one of the two says that there are {size} tokens. Later rows were not compared.")
-        for side, size in zip(sides, sizes, strict=True):
-            side[name] = with_rows(side[name], size or next(filter(None, sizes), max(rows)))
-    return Side(sides[0], {}, {}), Side(sides[1], {}, {})
+    @classmethod
+    def trainer_of(cls, folder: Path) -> Trainer:
+        if not matching(folder, modelscope_folder.PATTERNS[:1]):
+            return _MEGATRON
+        return Trainer("ModelScope", levels_up=int(modelscope_folder.root_of(folder) != folder), extras=())
 
+    @classmethod
+    def is_part(cls, path: Path) -> bool:
+        return any(folders.RANK_FOLDER.fullmatch(each.name) and is_dir(each) for each in (path, path.parent))
 
-def pair_megatron_and_model(
-    location: Location, theirs: Side, config: Path | None, options: Options
-) -> tuple[Side, Side]:
-    """Without a config, `theirs` is what --raw writes."""
-    checkpoint = read_megatron(location, options)
-    if config is None and not (options.config or options.base):
-        return Side(checkpoint.tensors, {}, {}), theirs
-    given = options.config or options.base or str(config)
-    options = replace(
-        options, config=given, dtype=FLOAT32 if checkpoint.state.args.get(ZERO_CENTRED) else None, extra=("*",)
-    )
-    assembly = cast_model(MegatronBuilder(checkpoint, options, Notes(silent=True)).build(checkpoint))
-    assert assembly.weights and assembly.skeleton
-    ours = Side(dict(assembly.weights.values), {}, dict(assembly.extras.values))
-    theirs.model = {name: t for name, t in theirs.model.items() if name in ours.model or not is_derived(name)}
-    if ours.model.keys() != theirs.model.keys():
-        ours.model = (assembly.skeleton).as_loaded(ours.model)
-        theirs.model = (skeleton_of(config, options) or assembly.skeleton).as_loaded(theirs.model)
-    return ours, theirs
+    @classmethod
+    def pointed_at(cls, pointer: Path) -> str:
+        return folders.tracked(pointer)
+
+    def read(self) -> MegatronCheckpoint:
+        if self.options.also:
+            raise UsageError(
+                f"--also is for DeepSpeed. Copy or link all files of the iteration into {self.location.tag}."
+            )
+        if self.options.weights == "masters":
+            raise UsageError("The masters in Megatron's optimizer state cannot be read. Leave out --weights.")
+        return read_megatron(self.location, self.threads, self.model_options.config or self.model_options.base)
+
+    def check_structure(self) -> None:
+        require_no_gaps(self.checkpoint.state, self.location.tag)
+
+    def compare_copies(self) -> None:
+        check_copies(self.checkpoint.state.copies, self.threads)
+
+    def other_storages(self) -> list[Storage]:
+        state, tag = self.checkpoint.state, self.location.tag
+        files = list(state.files)
+        if state.format == "torch_dist":
+            files += open_items(tag, read_table(tag)[1].items, self.threads).values()
+        known = {(storage.file.path, storage.offset) for storage in storages_of(state.tensors.values())}
+        members = (member for file in files for member in (*file.storages.values(), *file.records.values()))
+        by_place = {(member.file.path, member.offset): member for member in members}
+        return [member for place, member in by_place.items() if place not in known]
+
+    @property
+    def default_layout_format(self) -> str:
+        return self.checkpoint.state.format
+
+    @property
+    def is_derived(self) -> bool:
+        return self.location.tag.name == folders.RELEASE
+
+    def to_model(self, options: ModelOptions) -> Model:
+        return MegatronBuilder(self.checkpoint, options, self.notes).build(self.checkpoint)
+
+    def likely_model(self) -> None:
+        """Its names are never transformers'."""
+
+    def native_pair(self, other: Source[MegatronCheckpoint]) -> tuple[Named, Named]:
+        """Where nothing says which rows are padding, those that only one side has must be zero."""
+        states = [self.checkpoint.state, other.checkpoint.state]
+        sides = [dict(state.tensors) for state in states]
+        for name in set(names.vocabulary_in(sides[0])) & set(names.vocabulary_in(sides[1])):
+            rows = [side[name].shape[0] for side in sides]
+            given = self.model_options.vocab_size
+            sizes = [given or recorded_size(state.args, number) for state, number in zip(states, rows, strict=True)]
+            if None in sizes and (size := sizes[0] or sizes[1]) and size < rows[sizes.index(None)]:
+                self.notes.warn(f"Only one of the two says that there are {size} tokens. Later rows were not compared.")
+            for side, size in zip(sides, sizes, strict=True):
+                side[name] = with_rows(side[name], size or next(filter(None, sizes), max(rows)))
+        return sides[0], sides[1]
+
+    def describe(self, report: Inspection) -> tuple[Inspection, list[str]]:
+        checkpoint, state = self.checkpoint, self.checkpoint.state
+        tensors, args = state.tensors, normalized_args(state.args, self.location.tag)
+        families, needs = fitting_families(args) if "num_layers" in args else [], []
+        if config := config_for(state, ModelFolders(self.location, self.model_options, None, None, Notes(silent=True))):
+            model_type = read_json(config)["model_type"]
+            families = [family for family in BUILT_IN.values() if family.model_type == model_type]
+        elif "num_layers" not in args or names.EMBEDDING not in tensors:
+            needs = ["--config", "MODEL_FOLDER_OR_ID"]
+        elif recorded_size(args, tensors[names.EMBEDDING].shape[0]) is None:
+            needs = ["--vocab-size", "TOKENS"]
+        if len(families) != 1 and "--config" not in needs:
+            needs += ["--family", "_OR_".join(family.model_type for family in families) or "FAMILY_JSON"]
+        report = replace(
+            report,
+            format="ModelScope GPT-3" if state.format == "modelscope" else f"Megatron {state.format}",
+            ranks=state.ranks,
+            parallelism=state.layout._asdict(),
+            step=checkpoint.step,
+            precision=checkpoint.precision.name,
+            model_class=" or ".join(family.architecture for family in families) or None,
+            trained_parameters=sum(tensor.numel for tensor in tensors.values()),
+            sizes={use: state.sizes[use] for use in ("weights", "optimizer", "other")},
+            output_bytes=sum(tensor.nbytes for tensor in tensors.values()),
+            tensors=tensor_infos(checkpoint),
+        )
+        return report, needs

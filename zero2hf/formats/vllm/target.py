@@ -2,29 +2,49 @@
 
 from __future__ import annotations
 
+import re
+import shlex
 from collections.abc import Mapping
+from functools import partial
 from itertools import product
+from pathlib import Path
 
 from zero2hf.containers.layout import FileLayout
 from zero2hf.containers.safetensors_file import safetensors_layout
-from zero2hf.core.model import json_bytes
+from zero2hf.core.model import Model, json_bytes
 from zero2hf.core.parallel import Layout
-from zero2hf.core.plan import Plan
+from zero2hf.core.plan import Folder, Plan
+from zero2hf.core.results import Resharding
 from zero2hf.errors import UsageError
+from zero2hf.filesystems.files import list_folder, matching
+from zero2hf.formats.base import Target
 from zero2hf.formats.megatron.families.from_hf import as_in_family
 from zero2hf.formats.vllm.sharding import Sharding, family_of
-from zero2hf.formats.vllm.source import PATTERNS, SETTINGS, file_name
 from zero2hf.formats.vllm.tables import RELEASE
 from zero2hf.libraries.side_files import has_tokenizer
 from zero2hf.libraries.transformers.config import with_dtype
-from zero2hf.models.hf_model import HfModel
 from zero2hf.notes import Notes
-from zero2hf.options import LayoutRequest, Options
+from zero2hf.options import LayoutRequest
 from zero2hf.tensors import BFLOAT16, FLOAT16, FLOAT32, DType, LazyTensor, cast
 from zero2hf.text import some
 
 _PARTITION = "VLLM_PP_LAYER_PARTITION"
 _KERNEL_WIDTH = 128  # FlashInfer's TRTLLM kernels and ROCm's AITER pad each expert to a multiple of up to this
+
+
+SETTINGS = "vllm_serve.yaml"
+
+
+PATTERNS = ("model-rank-*-part-*.safetensors", "model-pp-*-tp-*-part-*.safetensors")
+
+
+_FILE = re.compile(r"model-(?:rank|pp-([0-9]{1,9})-tp)-([0-9]{1,9})-part-[0-9]+\.safetensors")
+
+
+def file_name(tp_rank: int, stage: int | None, part: int) -> str:
+    """`stage` is `None` without pipeline parallelism."""
+    rank = f"rank-{tp_rank}" if stage is None else f"pp-{stage}-tp-{tp_rank}"
+    return f"model-{rank}-part-{part}.safetensors"
 
 
 def layout_of(request: LayoutRequest) -> Layout:
@@ -92,38 +112,64 @@ def _settings_file(settings: Mapping[str, object], environment: Mapping[str, str
     return "\n".join([*lines, ""]).encode()
 
 
-def plan_vllm(model: HfModel, request: LayoutRequest, options: Options, notes: Notes) -> Plan:
-    layout, family = layout_of(request), family_of(model.document.get("model_type"))
-    _, skeleton, tensors = as_in_family(model, options, notes)
-    config, dtype, counts = skeleton.model.config, skeleton.dtype, request.num_layers_per_pp_rank
-    sharding = Sharding(_in_one_dtype(tensors, dtype, notes), config, layout.tp, layout.pp, layout.ep > 1, counts)
-    settings = _settings(sharding, layout, dtype, notes)
-    environment = {_PARTITION: ",".join(map(str, counts))} if counts and layout.pp > 1 else {}
-    if not has_tokenizer(model.files):
-        notes.warn("No tokenizer was found. Pass --config with the model's folder, or give vLLM --tokenizer.")
+class VllmTarget(Target[Resharding]):
+    signs = PATTERNS
 
-    files = {
-        file_name(rank, stage if layout.pp > 1 else None, number): safetensors_layout(part)
-        for stage, rank in product(range(layout.pp), range(layout.tp))
-        for number, part in enumerate(_parts(sharding.tensors_of(rank, stage), options.max_shard_size))
-    }
-    beside = {
-        **model.files,
-        SETTINGS: _settings_file(settings, environment),
-        "config.json": json_bytes(with_dtype({**skeleton.document, **family.spelled_out}, dtype)),
-    }
-    words = ((f"--{name}",) if value is True else (f"--{name}", str(value)) for name, value in settings.items())
-    return Plan(
-        format="vllm",
-        family=config.model_type,
-        dtype=dtype,
-        layout=layout,
-        layers_per_stage=sharding.layers_per_stage,
-        files=files | {name: FileLayout.of_bytes(content) for name, content in beside.items()},
-        entry="config.json",
-        stale=PATTERNS,
-        mapping=sharding.sources,
-        load_args=tuple(word for pair in words for word in pair),
-        load_env=environment,
-        etp=layout.tp // layout.ep,
-    )
+    @classmethod
+    def explain(cls, folder: Path) -> str | None:
+        names = list_folder(folder)
+        if not (found := list(filter(None, map(_FILE.fullmatch, names)))):
+            return None
+        pp, tp = (1 + max(int(match[group] or 0) for match in found) for group in (1, 2))
+        problem = (
+            f"{folder} holds vLLM's per-rank files, named for TP {tp} and PP {pp}. "
+            "zero2hf cannot turn them back into a model, so keep their source."
+        )
+        if SETTINGS not in names:
+            return problem
+        return (
+            f"{problem} {SETTINGS} says how to serve them. To check every byte, run the same `zero2hf reshard` again: "
+            "it says 'Already resharded' if they are intact."
+        )
+
+    def plan(self, model: Model) -> Plan[Resharding]:
+        self.require_plain(model)
+        where, notes, output = self.source.location.tag, self.source.notes, self.folder
+        layout, family = layout_of(self.layout), family_of(model.config.get("model_type"))
+        _, skeleton, tensors = as_in_family(model, where, self.source.model_options, notes)
+        config, dtype, counts = skeleton.model.config, skeleton.dtype, self.layout.num_layers_per_pp_rank
+        sharding = Sharding(_in_one_dtype(tensors, dtype, notes), config, layout.tp, layout.pp, layout.ep > 1, counts)
+        settings = _settings(sharding, layout, dtype, notes)
+        environment = {_PARTITION: ",".join(map(str, counts))} if counts and layout.pp > 1 else {}
+        if not has_tokenizer(model.files):
+            notes.warn("No tokenizer was found. Pass --config with the model's folder, or give vLLM --tokenizer.")
+
+        files = {
+            file_name(rank, stage if layout.pp > 1 else None, number): safetensors_layout(part)
+            for stage, rank in product(range(layout.pp), range(layout.tp))
+            for number, part in enumerate(_parts(sharding.tensors_of(rank, stage), self.options.max_shard_size))
+        }
+        beside = {
+            **model.files,
+            SETTINGS: _settings_file(settings, environment),
+            "config.json": json_bytes(with_dtype({**skeleton.document, **family.spelled_out}, dtype)),
+        }
+        files |= {name: FileLayout.of_bytes(content) for name, content in beside.items()}
+        words = ["vllm", "serve", str(output)]
+        for name, value in settings.items():
+            words += [f"--{name}"] if value is True else [f"--{name}", str(value)]
+        variables = [f"{name}={shlex.quote(value)}" for name, value in environment.items()]
+        result = Resharding(
+            source=where,
+            output_dir=output,
+            format="vllm",
+            family=config.model_type,
+            dtype=dtype.name,
+            **layout._asdict(),
+            etp=layout.tp // layout.ep,
+            layers_per_stage=sharding.layers_per_stage,
+            files={output / name: file.size for name, file in files.items()},
+            mapping=sharding.sources,
+            vllm_command=" ".join([*variables, shlex.join(words)]),
+        )
+        return Plan([Folder(output, files, ["config.json"], partial(matching, output, PATTERNS))], result)

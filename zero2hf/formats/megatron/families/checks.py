@@ -12,7 +12,7 @@ from zero2hf.errors import ModelError
 from zero2hf.formats.megatron import names
 from zero2hf.formats.megatron.families.family import Family
 from zero2hf.libraries import import_modules
-from zero2hf.options import Options
+from zero2hf.options import ModelOptions
 from zero2hf.tensors import DType, LazyTensor
 from zero2hf.text import some
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _ADVICE = "Pass the --config of the model that was trained."
 
 
-def skeleton_for(document: Document, family: Family, dtype: DType, origin: Path, options: Options) -> Skeleton:
+def skeleton_for(document: Document, family: Family, dtype: DType, origin: Path, options: ModelOptions) -> Skeleton:
     from zero2hf.libraries.transformers.classes import find_classes
 
     import_modules(options.imports)
@@ -35,11 +35,6 @@ def skeleton_for(document: Document, family: Family, dtype: DType, origin: Path,
         )
     skeleton: Skeleton = classes.skeleton(classes.declared, document, dtype, origin)
     return skeleton
-
-
-def is_derived(name: str) -> bool:
-    """Buffers that older releases of transformers saved, and that every model computes for itself."""
-    return name.endswith((".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"))
 
 
 def require_plain_floats(tensors: Mapping[str, LazyTensor], where: Path) -> None:

@@ -7,17 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from zero2hf.containers.hf_weights import is_derived
 from zero2hf.core.checkpoint import main_dtype
+from zero2hf.core.model import Model
 from zero2hf.errors import ModelError
 from zero2hf.formats.megatron import names
 from zero2hf.formats.megatron.arguments import Args
 from zero2hf.formats.megatron.families import checks, configs, fusions
 from zero2hf.formats.megatron.families.family import Family, family_of_config
-from zero2hf.models.hf_model import HfModel
 from zero2hf.models.matching.completion import is_named
 from zero2hf.notes import Notes
-from zero2hf.options import Options
-from zero2hf.tensors import DType, LazyTensor, cast
+from zero2hf.options import ModelOptions
+from zero2hf.tensors import DType, LazyTensor
 from zero2hf.text import some
 from zero2hf.transforms import rounded
 
@@ -36,10 +37,10 @@ class MegatronModel:
 
 
 def _without_leftovers(
-    tensors: Mapping[str, LazyTensor], skeleton: Skeleton, options: Options, notes: Notes
+    tensors: Mapping[str, LazyTensor], skeleton: Skeleton, options: ModelOptions, notes: Notes
 ) -> dict[str, LazyTensor]:
     def is_leftover(name: str) -> bool:
-        return checks.is_derived(name) or skeleton.ignores(name) or is_named(name, options.extra)
+        return is_derived(name) or skeleton.ignores(name) or is_named(name, options.extra)
 
     leftovers = {name for name in tensors if skeleton.target(name) is None and is_leftover(name)}
     if leftovers:
@@ -63,9 +64,10 @@ class Checked(NamedTuple):
     tensors: dict[str, LazyTensor]  # under the names in the family's table, without a tied output
 
 
-def as_in_family(model: HfModel, options: Options, notes: Notes) -> Checked:
-    """Checks that the tensors are exactly the model of their config, and casts them as the options say."""
-    tensors, document, origin, where = model.tensors, model.document, model.origin, model.where
+def as_in_family(model: Model, where: Path, options: ModelOptions, notes: Notes) -> Checked:
+    """Checks that the tensors are exactly the model of their config."""
+    assert model.weights and model.config_path
+    tensors, document, origin = model.weights.values, model.config, model.config_path
     family = family_of_config(document, origin, options.family)
     if document.get("quantization_config") or not tensors:
         raise ModelError(f"The model in {where} is quantised or empty. Use unquantised weights.")
@@ -88,16 +90,14 @@ def as_in_family(model: HfModel, options: Options, notes: Notes) -> Checked:
         )
     checks.require_known_experts(holders.values(), configs.experts_of(skeleton.model.config, family), where)
     kept = {name: tensor for name, tensor in saved.items() if not (tied and holders[name] == names.OUTPUT)}
-    if options.dtype:
-        kept = {name: t if holders[name].endswith(".expert_bias") else cast(t, dtype) for name, t in kept.items()}
     return Checked(family, skeleton, kept)
 
 
-def to_megatron(model: HfModel, options: Options, notes: Notes) -> MegatronModel:
-    family, skeleton, tensors = as_in_family(model, options, notes)
-    args = configs.args_of(skeleton.model.config, family, model.origin)
-    checks.require_buildable(args, model.origin)
+def to_megatron(model: Model, where: Path, options: ModelOptions, notes: Notes) -> MegatronModel:
+    family, skeleton, tensors = as_in_family(model, where, options, notes)
+    args = configs.args_of(skeleton.model.config, family, skeleton.origin)
+    checks.require_buildable(args, skeleton.origin)
     if caveat := checks.caveat(args):
         notes.warn(caveat)
-    fused = _fused(tensors, family, args, model.where)
+    fused = _fused(tensors, family, args, where)
     return MegatronModel(family, skeleton.dtype, args | {"vocab_size": fused[names.EMBEDDING].shape[0]}, fused)

@@ -23,23 +23,22 @@ from zero2hf.libraries.side_files import collect_code, collect_side_files, has_t
 from zero2hf.models import raw
 from zero2hf.models.model_folders import ModelFolders
 from zero2hf.notes import Notes
-from zero2hf.options import Options
+from zero2hf.options import ModelOptions
 from zero2hf.text import flag_of, some
+from zero2hf.transforms import all_in
 
 if TYPE_CHECKING:
     from zero2hf.libraries.transformers.skeleton import Skeleton
 
 _NOT_FOR_MEGATRON = (
-    *("adapter", "adapter_config", "adapter_dir", "adapter_dtype", "adapter_only", "merge_lora"),
+    *("adapter", "adapter_config", "adapter_dtype", "adapter_only", "merge_lora"),
     *("prefix", "no_model_check", "exclude_frozen_parameters"),
 )
 
 
-def refuse_deepspeed_options(options: Options) -> None:
+def refuse_deepspeed_options(options: ModelOptions) -> None:
     if option := next((name for name in _NOT_FOR_MEGATRON if getattr(options, name)), None):
         raise UsageError(f"{flag_of(option)} does not apply to a Megatron checkpoint. Leave it out.")
-    if options.weights == "masters":
-        raise UsageError("The masters in Megatron's optimizer state cannot be read. Leave out --weights.")
 
 
 def config_for(state: State, sources: ModelFolders) -> Path | None:
@@ -49,7 +48,7 @@ def config_for(state: State, sources: ModelFolders) -> Path | None:
 
 
 class MegatronBuilder:
-    def __init__(self, checkpoint: MegatronCheckpoint, options: Options, notes: Notes) -> None:
+    def __init__(self, checkpoint: MegatronCheckpoint, options: ModelOptions, notes: Notes) -> None:
         self._location, self._where = checkpoint.location, checkpoint.location.tag
         self._options, self._notes, self._state = options, notes, checkpoint.state
         refuse_deepspeed_options(options)
@@ -77,9 +76,9 @@ class MegatronBuilder:
             self._notes.remark("The model is the language model. The vision tower and projector are kept beside it.")
         return Model(
             dtype,
-            Tensors(values),
+            Tensors(values, dtypes=all_in(values, options.dtype)),
             skeleton,
-            extras=Tensors(extras),
+            extras=Tensors(extras, dtypes=all_in(extras, options.dtype)),
             files=self._files(sources, skeleton),
             config_path=origin,
             recipe=json_bytes({"tensors": family.tensors, "transposed": family.transposed}),

@@ -16,8 +16,8 @@ from zero2hf.formats.megatron.families.vocabulary import least_size, true_size
 from zero2hf.formats.megatron.state import State
 from zero2hf.models.matching.completion import is_named
 from zero2hf.notes import Notes
-from zero2hf.options import Options
-from zero2hf.tensors import FLOAT32, Computed, DType, LazyTensor, cast, narrow
+from zero2hf.options import ModelOptions
+from zero2hf.tensors import FLOAT32, Computed, DType, LazyTensor, narrow
 from zero2hf.text import some
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class Translation(NamedTuple):
 
 
 class Translator:
-    def __init__(self, state: State, where: Path, options: Options, notes: Notes) -> None:
+    def __init__(self, state: State, where: Path, options: ModelOptions, notes: Notes) -> None:
         self._state, self._where, self._options, self._notes = state, where, options, notes
 
     def run(self, family: Family, document: Document, origin: Path, dtype: DType) -> Translation:
@@ -52,9 +52,6 @@ class Translator:
         checks.loaded_whole(values, skeleton, where)
         if not args["untie_embeddings_and_output_weights"]:  # any copy has just been found equal
             values = {name: tensor for name, tensor in values.items() if family.holder_of(name) != names.OUTPUT}
-        if options.dtype:  # the routing bias is float32 in every Megatron and transformers model
-            values = {n: t if origins[n].endswith(".expert_bias") else cast(t, dtype) for n, t in values.items()}
-        extras = {name: cast(tensor, options.dtype or tensor.dtype) for name, tensor in extras.items()}
         return Translation(skeleton, values, {name: origins[name] for name in values}, extras)
 
     def _sort(

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from zero2hf.errors import CheckpointError
 from zero2hf.formats.megatron import names
 from zero2hf.formats.megatron.state import State
-from zero2hf.notes import Notes
 from zero2hf.text import some
 
 # With these, layers differ in more than having experts or not.
@@ -34,13 +34,13 @@ def _lacking_in_layers(state: State) -> Iterator[str]:
         yield from (names.in_layer(number, name) for number in numbers for name in sorted(expected - layers[number]))
 
 
-def warn_of_gaps(state: State, where: object, notes: Notes) -> None:
+def require_no_gaps(state: State, where: object) -> None:
     ends = ["decoder.final_layernorm.weight"]
     ends += [names.OUTPUT] if state.args.get("untie_embeddings_and_output_weights") else []
     lacking = [name for name in ends if name not in state.tensors]
     lacking += [] if any(map(state.args.get, _HETEROGENEOUS)) else _lacking_in_layers(state)
     if lacking:
-        notes.warn(
-            f"{where} has no {some(lacking)}. If the model needs such a tensor, use another step: "
+        raise CheckpointError(
+            f"{where} has no {some(lacking)}, which its arguments and its other layers call for. Use another step: "
             "Megatron's trainer may load per-rank files all the same, and leave it random."
         )

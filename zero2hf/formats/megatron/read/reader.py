@@ -8,7 +8,7 @@ from pathlib import Path
 
 from zero2hf.core.checkpoint import Checkpoint, Role, Weight, main_dtype
 from zero2hf.core.location import Location
-from zero2hf.errors import CheckpointError, UsageError
+from zero2hf.errors import CheckpointError
 from zero2hf.filesystems.files import damaged
 from zero2hf.formats.megatron import names
 from zero2hf.formats.megatron.folders import rank_folders
@@ -16,8 +16,6 @@ from zero2hf.formats.megatron.read.modelscope import read_modelscope
 from zero2hf.formats.megatron.read.per_rank import read_per_rank
 from zero2hf.formats.megatron.read.torch_dist import read_distributed
 from zero2hf.formats.megatron.state import Copy, State
-from zero2hf.options import Options
-from zero2hf.runs.trainers import MODELSCOPE
 
 
 @dataclass(frozen=True)
@@ -51,15 +49,13 @@ def settle(state: State, where: Path) -> None:
     state.tensors = {name: state.tensors[name] for name in sorted(state.tensors, key=_in_order)}
 
 
-def read_megatron(location: Location, options: Options) -> MegatronCheckpoint:
+def read_megatron(location: Location, threads: int, config: str | None) -> MegatronCheckpoint:
     """Reads no weights, so `state.copies` are yet to be compared."""
-    if options.also:
-        raise UsageError(f"--also is for DeepSpeed. Copy or link all files of the iteration into {location.tag}.")
-    if location.trainer in MODELSCOPE:
-        state = read_modelscope(location.tag, options.num_proc, options.config or options.base)
+    if location.trainer.name == "ModelScope":
+        state = read_modelscope(location.tag, threads, config)
     else:
         read = read_per_rank if rank_folders(location.tag) else read_distributed
-        state = read(location.tag, options.num_proc)
+        state = read(location.tag, threads)
     settle(state, location.tag)
     roles = {name: Role.BUFFER if name.endswith(".expert_bias") else Role.TRAINED for name in state.tensors}
     return MegatronCheckpoint(

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from zero2hf.containers.layout import FileLayout
 from zero2hf.containers.pickles.records import as_mapping
 from zero2hf.core.checkpoint import main_dtype
-from zero2hf.core.model import json_bytes
+from zero2hf.core.model import Model, json_bytes
 from zero2hf.core.parallel import Layout, require_divisor
-from zero2hf.core.plan import Plan
+from zero2hf.core.plan import Folder, Plan
+from zero2hf.core.results import Resharding
 from zero2hf.errors import ModelError
-from zero2hf.filesystems.files import blaming, is_file, list_folder, read_json, read_small
+from zero2hf.filesystems.files import blaming, is_file, list_folder, matching, read_json, read_small
+from zero2hf.formats.base import Target
 from zero2hf.formats.megatron import cuts, names
 from zero2hf.formats.megatron import modelscope_folder as folders
 from zero2hf.formats.megatron.families.family import BUILT_IN
@@ -20,9 +23,7 @@ from zero2hf.formats.megatron.families.from_hf import to_megatron
 from zero2hf.formats.megatron.read import modelscope
 from zero2hf.formats.megatron.state import State
 from zero2hf.formats.megatron.write.passthrough import ZipBuilder
-from zero2hf.models.hf_model import HfModel
-from zero2hf.notes import Notes
-from zero2hf.options import LayoutRequest, Options
+from zero2hf.options import LayoutRequest
 from zero2hf.tensors import DType, LazyTensor
 
 _CONFIG = "config.json"
@@ -65,25 +66,40 @@ def _rank_files(tensors: dict[str, LazyTensor], heads: int | None, tp: int, wrap
     return files
 
 
-def _plan(tensors: dict[str, LazyTensor], ranks: list[FileLayout], prefix: str, beside: dict[str, bytes]) -> Plan:
-    return Plan(
+def _plan(
+    target: Target[Resharding],
+    tensors: dict[str, LazyTensor],
+    ranks: list[FileLayout],
+    prefix: str,
+    beside: dict[str, bytes],
+) -> Plan[Resharding]:
+    output = target.folder
+    files = {prefix + folders.rank_file(rank): file for rank, file in enumerate(ranks)}
+    files |= {name: FileLayout.of_bytes(data) for name, data in beside.items()}
+    result = Resharding(
+        source=target.source.location.tag,
+        output_dir=output,
         format="modelscope",
         family="gpt2",
-        dtype=main_dtype(tensors.values()),
-        layout=Layout(len(ranks)),
-        layers_per_stage=(len(names.layers_in(tensors)),),
-        files={prefix + folders.rank_file(rank): file for rank, file in enumerate(ranks)}
-        | {name: FileLayout.of_bytes(data) for name, data in beside.items()},
-        entry=prefix + folders.rank_file(0),
-        stale=folders.PATTERNS,
-        rivals=(folders.CONFIGURATION,),
-        mapping={modelscope.key_of(name): tuple(BUILT_IN["gpt2"].parts_of(name)) for name in tensors},
+        dtype=main_dtype(tensors.values()).name,
+        **Layout(len(ranks))._asdict(),
         etp=len(ranks),
+        layers_per_stage=(len(names.layers_in(tensors)),),
+        files={output / name: file.size for name, file in files.items()},
+        mapping={modelscope.key_of(name): tuple(BUILT_IN["gpt2"].parts_of(name)) for name in tensors},
     )
+    stale = partial(matching, output, folders.PATTERNS)
+    return Plan([Folder(output, files, [prefix + folders.rank_file(0)], stale, [folders.CONFIGURATION])], result)
 
 
-def plan_modelscope(state: State, where: Path, request: LayoutRequest, options: Options, notes: Notes) -> Plan:
+def plan_modelscope(state: State, target: Target[Resharding]) -> Plan[Resharding]:
     """From another ModelScope checkpoint, whose arrangement it keeps."""
+    where, request, options, notes = (
+        target.source.location.tag,
+        target.layout,
+        target.source.model_options,
+        target.source.notes,
+    )
     request.allow_only("modelscope", "tp")
     tp, root, heads = request.tp or state.layout.tp, folders.root_of(where), state.args.get("num_attention_heads")
     if not heads and state.layout.tp % tp:
@@ -96,7 +112,7 @@ def plan_modelscope(state: State, where: Path, request: LayoutRequest, options: 
             beside[folders.CONFIGURATION] = _with_tp(read_json(root / folders.CONFIGURATION), tp)
     if options.dtype and _CONFIG in beside:
         beside[_CONFIG] = _with_dtype(read_json(root / _CONFIG), options.dtype)
-    return _plan(state.tensors, ranks, "" if root == where else f"{folders.SUBFOLDER}/", beside)
+    return _plan(target, state.tensors, ranks, "" if root == where else f"{folders.SUBFOLDER}/", beside)
 
 
 def not_gpt3(where: Path) -> ModelError:
@@ -106,13 +122,14 @@ def not_gpt3(where: Path) -> ModelError:
     )
 
 
-def plan_modelscope_of_model(source: HfModel, request: LayoutRequest, options: Options, notes: Notes) -> Plan:
+def plan_modelscope_of_model(source: Model, target: Target[Resharding], request: LayoutRequest) -> Plan[Resharding]:
+    where = target.source.location.tag
     request.allow_only("modelscope", "tp")
-    if source.document.get("model_type") != "gpt2" or not source.document.get("tie_word_embeddings", True):
-        raise not_gpt3(source.where)
-    model, tp = to_megatron(source, options, notes), request.tp or 1
+    if source.config.get("model_type") != "gpt2" or not source.config.get("tie_word_embeddings", True):
+        raise not_gpt3(where)
+    model, tp = to_megatron(source, where, target.source.model_options, target.source.notes), request.tp or 1
     config = {key: model.args[name] for key, (name, _) in modelscope.SETTINGS.items() if name in model.args}
-    if isinstance(end := source.document.get("eos_token_id"), int):
+    if isinstance(end := source.config.get("eos_token_id"), int):
         config["eod_id"] = end
     beside = {
         **source.files,
@@ -120,4 +137,4 @@ def plan_modelscope_of_model(source: HfModel, request: LayoutRequest, options: O
         folders.CONFIGURATION: _with_tp(_NEW_CONFIGURATION, tp),
     }
     ranks = _rank_files(model.tensors, model.args["num_attention_heads"], tp, wrapped=False)
-    return _plan(model.tensors, ranks, f"{folders.SUBFOLDER}/", beside)
+    return _plan(target, model.tensors, ranks, f"{folders.SUBFOLDER}/", beside)

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 from zero2hf.containers.layout import FileLayout
 from zero2hf.core.checkpoint import main_dtype
 from zero2hf.core.parallel import with_rows
-from zero2hf.core.plan import Plan
+from zero2hf.core.plan import Folder, Plan
+from zero2hf.core.results import Resharding
+from zero2hf.filesystems.files import matching
+from zero2hf.formats.base import Target
 from zero2hf.formats.megatron import names
 from zero2hf.formats.megatron.arguments import Args
 from zero2hf.formats.megatron.experts import grouped_form
 from zero2hf.formats.megatron.families.family import Family
 from zero2hf.formats.megatron.families.from_hf import MegatronModel
 from zero2hf.formats.megatron.families.normalized_args import normalized_args
-from zero2hf.formats.megatron.folders import TRACKER, iteration_folder
+from zero2hf.formats.megatron.folders import RELEASE, TRACKER, iteration_folder
 from zero2hf.formats.megatron.stages import stage_args
 from zero2hf.formats.megatron.state import ExpertForm, Passthrough, State
 from zero2hf.formats.megatron.write.extra_states import ExtraStates
@@ -27,11 +30,11 @@ from zero2hf.formats.megatron.write.per_rank import per_rank_files
 from zero2hf.formats.megatron.write.rank_grid import RankGrid, choose_grid
 from zero2hf.formats.megatron.write.spec import WriteSpec
 from zero2hf.formats.megatron.write.torch_dist import distributed_files
-from zero2hf.notes import Notes
-from zero2hf.options import LayoutRequest, Options
+from zero2hf.options import LayoutRequest
 from zero2hf.tensors import DType
 from zero2hf.text import some
 
+_OWN_FILES = ("mp_rank_*/*.pt", "*.distcp", "common.pt", "metadata.json", ".metadata")
 _WITHOUT_TRAINING_STATE = ("--no-load-optim", "--no-load-rng")
 
 
@@ -84,9 +87,10 @@ def _stored_names(state: State, file_format: str, layer_spec: str) -> dict[str, 
 
 
 def plan_megatron(
-    state: State, vocabulary: Vocabulary, where: Path, request: LayoutRequest, options: Options, notes: Notes
-) -> Plan:
+    state: State, vocabulary: Vocabulary, target: Target[Resharding], request: LayoutRequest
+) -> Plan[Resharding]:
     """A `state` without an iteration becomes a release."""
+    where, notes, output = target.source.location.tag, target.source.notes, target.folder
     file_format, layer_spec = request.format or state.format, request.layer_spec or state.layer_spec
     meaning, dtype = normalized_args(state.args, where), main_dtype(state.tensors.values())
     grid, expert_form = choose_grid(state, meaning, request, layer_spec), _expert_form(state, layer_spec)
@@ -97,7 +101,7 @@ def plan_megatron(
     if state.args.get("mtp_num_layers") and not any(name.startswith("mtp.") for name in state.tensors):
         changes["mtp_num_layers"] = None
     changes |= _layout_args(grid, state.args | changes, file_format, layer_spec)
-    changes |= _dtype_args(dtype) if options.dtype or not is_saved else {}
+    changes |= _dtype_args(dtype) if target.source.model_options.dtype or not is_saved else {}
     changes |= {"no_save_optim": True, "no_save_rng": True} if is_saved else {}
     changes |= {"moe_grouped_gemm": True} if expert_form != "sequential" else {}
     only_safe = file_format == "torch_dist" != state.format  # Megatron loads `common.pt` with `weights_only`
@@ -112,8 +116,8 @@ def plan_megatron(
     stored_names = _stored_names(state, file_format, layer_spec)
     extra_states = ExtraStates(state, stored_names.values(), layer_spec, per_rank=file_format == "torch")
     args = state.args | changes
-    target = WriteSpec(state, grid, layer_spec, expert_form, args, tensors, stored_names, common, extra_states)
-    files = per_rank_files(target) if file_format == "torch" else distributed_files(target, options.max_shard_size)
+    spec = WriteSpec(state, grid, layer_spec, expert_form, args, tensors, stored_names, common, extra_states)
+    files = per_rank_files(spec) if file_format == "torch" else distributed_files(spec, target.options.max_shard_size)
     if lost := extra_states.left_behind():
         notes.warn(f"This layout has no place for {some(lost)}, so FP8 scaling starts afresh there.")
     if rows > vocabulary.rows and is_saved:
@@ -124,35 +128,36 @@ def plan_megatron(
     folder = iteration_folder(state.iteration)
     tracker = folder if state.iteration is None else str(state.iteration)
     shown = of_the_model(args) if is_saved else args
-    return Plan(
+    files = {f"{folder}/{name}": file for name, file in files.items()}
+    without_training_state = () if state.iteration is None else _WITHOUT_TRAINING_STATE
+    result = Resharding(
+        source=where,
+        output_dir=output,
         format=file_format,
         family=None,
-        dtype=dtype,
-        layout=grid.layout,
-        layers_per_stage=grid.layers_per_stage,
-        files={f"{folder}/{name}": file for name, file in files.items()}
-        | {TRACKER: FileLayout.of_bytes(tracker.encode())},
-        entry=TRACKER,
-        folder=folder,
-        rivals=("iter_*", "release"),
-        mapping={names.with_prefix(name, state.multimodal): () for name in tensors},
-        load_args=(*flags_of(shown), *(() if state.iteration is None else _WITHOUT_TRAINING_STATE)),
+        dtype=dtype.name,
+        **grid.layout._asdict(),
         etp=grid.expert_tp,
+        vpp=len(grid.layers_per_stage) // grid.layout.pp,
+        layers_per_stage=grid.layers_per_stage,
+        files={output / name: file.size for name, file in files.items()},
+        mapping={names.with_prefix(name, state.multimodal): () for name in tensors},
+        megatron_args=(*flags_of(shown), *without_training_state, "--load", str(output)),
         iteration=state.iteration,
     )
+    stale = partial(matching, output, [f"{folder}/{pattern}" for pattern in _OWN_FILES])
+    files[TRACKER] = FileLayout.of_bytes(tracker.encode())
+    return Plan([Folder(output, files, [TRACKER], stale, rivals=("iter_*", RELEASE))], result)
 
 
-def with_family(plan: Plan, family: Family) -> Plan:
-    mapping = {name: tuple(family.parts_of(name.removeprefix(names.LANGUAGE))) for name in plan.mapping}
-    return replace(plan, family=family.model_type, mapping=mapping)
+def with_family(plan: Plan[Resharding], family: Family) -> Plan[Resharding]:
+    mapping = {name: tuple(family.parts_of(name.removeprefix(names.LANGUAGE))) for name in plan.result.mapping}
+    return replace(plan, result=replace(plan.result, family=family.model_type, mapping=mapping))
 
 
-def plan_release(model: MegatronModel, where: Path, request: LayoutRequest, options: Options, notes: Notes) -> Plan:
+def plan_release(model: MegatronModel, target: Target[Resharding], request: LayoutRequest) -> Plan[Resharding]:
     """For a model that Megatron did not save."""
     heads, tokens = model.args["num_attention_heads"], model.args["vocab_size"]
     args = model.args | {"group_query_attention": model.args.get("num_query_groups", heads) != heads}
     state = State("none", args, tensors=model.tensors, common=Passthrough({"checkpoint_version": 3.0, "iteration": 0}))
-    request = replace(request, format=request.format or "torch_dist")
-    return with_family(
-        plan_megatron(state, Vocabulary(tokens, tokens, None), where, request, options, notes), model.family
-    )
+    return with_family(plan_megatron(state, Vocabulary(tokens, tokens, None), target, request), model.family)

@@ -1,0 +1,66 @@
+"""`zero2hf.convert`, `zero2hf.reshard` and `zero2hf.strip`: the commands that write."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from zero2hf.core.location import Location
+from zero2hf.core.results import Conversion, Resharding, Stripping
+from zero2hf.errors import OutputError, UsageError
+from zero2hf.filesystems.files import PathLike, absolute
+from zero2hf.formats import LAYOUT_TARGETS
+from zero2hf.options import Options
+from zero2hf.pipeline.retention import Retention
+from zero2hf.pipeline.run import run
+from zero2hf.runs.locate import locate, locate_any
+
+
+def convert(checkpoint_dir: PathLike, output_dir: PathLike | None = None, **options: Any) -> Conversion:
+    """Write a checkpoint as a Hugging Face model, a PEFT adapter, or both.
+
+    `options` are the long options of `zero2hf convert` with underscores, and `progress=True` for a bar.
+    Raises a subclass of `zero2hf.Error`, and then leaves no part of a model behind.
+    """
+    settings = Options.parse("convert", options)
+    output = None if output_dir is None else absolute(output_dir)
+    result: Conversion = run(partial(locate, checkpoint_dir, settings.source.tag), "convert", output, settings)
+    return result
+
+
+def reshard(source: PathLike, output_dir: PathLike, **options: Any) -> Resharding:
+    """Write a Hugging Face model, or anything that `convert` reads, for Megatron, ModelScope or vLLM at any layout.
+
+    `options` are the long options of `zero2hf reshard` with underscores, such as `format`, `tp` and `pp`, and
+    `progress=True` for a bar.
+    """
+    settings = Options.parse("reshard", options)
+    if settings.layout.format not in (None, *LAYOUT_TARGETS):
+        raise UsageError(f"--format cannot be '{settings.layout.format}'. Use one of: {', '.join(LAYOUT_TARGETS)}.")
+    result: Resharding = run(partial(locate_any, source, settings.source.tag), None, absolute(output_dir), settings)
+    return result
+
+
+def strip(
+    checkpoint_dir: PathLike, output_dir: PathLike | None = None, *, in_place: bool = False, **options: Any
+) -> Stripping:
+    """Write a checkpoint without its optimizer moments to `output_dir`, or drop them `in_place`.
+
+    Takes `tag`, `also`, `num_proc`, `dry_run`, `force`, `quiet` and `progress`.
+    """
+    settings = Options.parse("strip", options)
+    if in_place == (output_dir is not None):
+        raise UsageError("Give strip either an OUTPUT_DIR or --in-place.")
+
+    def require_unneeded(location: Location) -> None:
+        if reason := Retention(settings.general).why_needed(location):
+            raise OutputError(
+                f"Training may resume from {location.step_folder}, since {reason}, and needs the moments for that. "
+                "Strip it into another folder, or pass --force."
+            )
+
+    find = partial(locate, checkpoint_dir, settings.source.tag, whole_step=True)
+    output = None if output_dir is None else absolute(output_dir)
+    guard = require_unneeded if in_place and not settings.general.force else None
+    result: Stripping = run(find, "strip", output, settings, guard)
+    return result

@@ -1,0 +1,4 @@
+from .background import convert_in_background as convert_in_background
+from .background import wait_for_conversions as wait_for_conversions
+from .for_lightning import LightningConvertCallback as LightningConvertCallback
+from .for_trainer import ConvertCallback as ConvertCallback

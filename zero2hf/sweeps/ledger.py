@@ -1,0 +1,64 @@
+"""What the sweeps and hooks of a run share: who has which step, and which commands have succeeded."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from zero2hf.errors import BusyError, CheckpointError
+from zero2hf.filesystems.files import children_of, read_line
+from zero2hf.filesystems.local import is_writable, locked, make_folder, remove_if_empty, remove_tree, write_text
+from zero2hf.sweeps.options import SweepOptions
+from zero2hf.sweeps.step import Step
+
+FOLDER = ".zero2hf"
+_HELD = "held"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """A hidden folder outside the steps, which are their trainer's to delete."""
+
+    folder: Path
+
+    @staticmethod
+    def of(step: Step, options: SweepOptions) -> Ledger:
+        location = step.location
+        folder = (location.home if step.run == location.step_folder.parent else step.run) / FOLDER
+        if options.output and not is_writable(folder):  # someone else's run
+            return Ledger(options.path_of(options.output.partition("{")[0] + "_").parent / FOLDER)
+        return Ledger(folder)
+
+    def claim(self, name: str) -> AbstractContextManager[None]:
+        make_folder(self.folder)
+        lock = self.folder / f"{_digest(name)}.lock"
+        return locked(lock, f"Another sweep has {name}, by the lock {lock}.")
+
+    def recorded(self, deed: str) -> str | None:
+        with suppress(CheckpointError):
+            return read_line(self.folder / f"{_digest(deed)}.done")
+        return None
+
+    def has_done(self, deed: str, state: str) -> bool:
+        return self.recorded(deed) == _digest(state)
+
+    def record(self, deed: str, state: str) -> None:
+        write_text(self.folder / f"{_digest(deed)}.done", _digest(state))
+
+    def holding_folder(self, owner: str) -> Path:
+        """Where a hook keeps links to the steps that it has yet to convert, for as long as it claims `owner`."""
+        return self.folder / _HELD / owner
+
+    def clear_abandoned(self) -> None:
+        """Let go of the steps that a killed hook was holding."""
+        for folder in children_of(self.folder / _HELD):
+            with suppress(BusyError), self.claim(folder.name):
+                remove_tree(folder)
+        remove_if_empty(self.folder / _HELD)
