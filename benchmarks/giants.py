@@ -1,6 +1,5 @@
 """The largest runs: plans for checkpoints that no disk here holds, and a real conversion in little memory."""
 
-import json
 import os
 import re
 import shutil
@@ -48,19 +47,11 @@ def _unfused(model: torch.nn.Module) -> Iterator[tuple[str, torch.Size]]:
                 yield f"{match[1]}.{expert}.{part}_proj.weight", torch.Size((rows // len(parts), columns))
 
 
-def _begin_step(step: Path, model: torch.nn.Module, ranks: int) -> ZeroFiles:
-    model.config.save_pretrained(step)
-    (step / "trainer_state.json").write_text(json.dumps({"global_step": STEP}))
-    files = ZeroFiles(step / f"global_step{STEP}", 3, ranks, dict(_unfused(model)), gpus=GPUS)
-    files.create()
-    return files
-
-
 def write_sparse(step: Path, config: PretrainedConfig, ranks: int, linked: bool) -> ZeroFiles:
     """Masters and moments are holes. If `linked`, the model files of later nodes are hard links to the first's."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
-    files = _begin_step(step, model, ranks)
+    files = ZeroFiles.in_trainer_step(step, model.config, 3, ranks, dict(_unfused(model)), GPUS)
     flat, *moments = (torch.empty(files.share) for _ in range(3))  # never touched, so they take no memory
     with torch.serialization.skip_data():
         for rank in range(ranks):
@@ -95,12 +86,13 @@ def plans(folder: Path, repeat: int) -> Race:
 
 
 def write_stripped(step: Path, llama: Llama, ranks: int) -> ZeroFiles:
-    files = _begin_step(step, llama.on_meta(), ranks)
+    model = llama.on_meta()
+    files = ZeroFiles.in_trainer_step(step, model.config, 3, ranks, dict(_unfused(model)), GPUS)
     torch.manual_seed(0)
     flat = torch.empty(files.share)
     for rank in range(ranks):
         files.save_optimizer(rank, flat.uniform_(-0.05, 0.05), moments=())
-        files.save_model(rank, placeholders(files.shapes))
+    files.save_models()
     return files
 
 

@@ -1,6 +1,5 @@
 """Write the checkpoints that the races read: a Llama of a given size, with random weights."""
 
-import json
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM, logging
 
-from .zero_files import STEP, ZeroFiles
+from .zero_files import ZeroFiles
 
 VOCABULARY = 32_000
 LORA_RANK = 16
@@ -66,7 +65,7 @@ def write_full(step: Path, llama: Llama, stage: int, ranks: int) -> Path:
         subprocess.run(["fallocate", "--dig-holes", next(files.tag.glob(f"*_rank_{rank}_mp_*"))], check=True)
         if stage < 3:
             rounded[rank] = flat
-    _save_models(files, rounded.flatten())
+    files.save_models(rounded.flatten())
     return files.tag
 
 
@@ -87,29 +86,16 @@ def write_lora(step: Path, adapter: Path, base: Path, llama: Llama, stage: int, 
     torch.manual_seed(2)
     masters = {name: _random(*p.shape) for name, p in model.named_parameters() if p.requires_grad}
 
-    files = ZeroFiles(step / f"global_step{STEP}", stage, ranks, {n: m.shape for n, m in masters.items()})
-    files.create()
+    shapes = {name: master.shape for name, master in masters.items()}
+    files = ZeroFiles.in_trainer_step(step, config, stage, ranks, shapes)
     flats = [files.partition(masters.values(), rank) for rank in range(ranks)]
     for rank, flat in enumerate(flats):
         files.save_optimizer(rank, flat)
-    _save_models(files, torch.cat(flats).bfloat16(), frozen_param_shapes=None, frozen_param_fragments=None)
-    (step / "trainer_state.json").write_text(json.dumps({"global_step": STEP}))
+    files.save_models(torch.cat(flats).bfloat16(), frozen_param_shapes=None, frozen_param_fragments=None)
 
-    for folder in (step, adapter):
-        config.save_pretrained(str(folder))
+    config.save_pretrained(str(adapter))
     weights = get_peft_model_state_dict(model, state_dict=masters, save_embedding_layers=False)
     save_file(weights, adapter / "adapter_model.safetensors", {"format": "pt"})
-
-
-def _save_models(files: ZeroFiles, rounded: Tensor, **keys: None) -> None:
-    """Below stage 3 the module is views of the rounded masters; at stage 3, placeholders."""
-    if files.stage == 3:
-        for rank in range(files.ranks):
-            files.save_model(rank, {name: torch.empty(0, dtype=torch.bfloat16) for name in files.shapes}, **keys)
-        return
-    pieces = rounded[: files.total].split([shape.numel() for shape in files.shapes.values()])
-    named = zip(files.shapes.items(), pieces, strict=True)
-    files.save_model(0, {name: piece.view(shape) for (name, shape), piece in named}, **keys)
 
 
 def _random(*shape: int) -> Tensor:

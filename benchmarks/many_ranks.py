@@ -1,6 +1,5 @@
 """A small model with a thousand tensors on a thousand ranks, where the cost is metadata and not bytes."""
 
-import json
 import random
 import shutil
 from collections import OrderedDict
@@ -32,8 +31,7 @@ def _by_rank(tensor: Tensor, ranks: int) -> Tensor:
 def write_step(step: Path, llama: Llama, stage: int, ranks: int, frozen: bool) -> Truth:
     """The Trainer's folder, from nodes of 8 GPUs. With `frozen` it is a LoRA run that saved its base."""
     model = llama.on_meta()
-    model.config.save_pretrained(step)
-    (step / "trainer_state.json").write_text(json.dumps({"global_step": STEP}))
+    config = model.config
     torch.manual_seed(0)
     if frozen:
         lora = LoraConfig(target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
@@ -45,8 +43,7 @@ def write_step(step: Path, llama: Llama, stage: int, ranks: int, frozen: bool) -
     base = {name: tensor for name, tensor in rounded.items() if name not in masters}
 
     shapes = {name: master.shape for name, master in masters.items()}
-    files = ZeroFiles(step / f"global_step{STEP}", stage, ranks, shapes, gpus=8)
-    files.create()
+    files = ZeroFiles.in_trainer_step(step, config, stage, ranks, shapes, gpus=8)
     if stage == 3:
         flats = torch.cat([_by_rank(master, ranks) for master in masters.values()], 1)
     else:

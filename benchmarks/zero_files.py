@@ -1,5 +1,6 @@
 """Write ZeRO files with DeepSpeed's keys, without training. DeepSpeed's own reader accepts them."""
 
+import json
 import math
 from argparse import Namespace
 from collections import OrderedDict
@@ -43,6 +44,17 @@ class ZeroFiles:
     def create(self) -> None:
         self.tag.mkdir(parents=True)
         (self.tag.parent / "latest").write_text(self.tag.name)
+
+    @staticmethod
+    def in_trainer_step(
+        step: Path, config: Any, stage: int, ranks: int, shapes: Mapping[str, torch.Size], gpus: int = 0
+    ) -> "ZeroFiles":
+        """Begin the Trainer's folder of a step: the model's or adapter's config, its state and an empty tag."""
+        config.save_pretrained(str(step))
+        (step / "trainer_state.json").write_text(json.dumps({"global_step": STEP}))
+        files = ZeroFiles(step / f"global_step{STEP}", stage, ranks, shapes, gpus=gpus)
+        files.create()
+        return files
 
     def fragment(self, tensor: Tensor, rank: int) -> Tensor:
         """The part of one parameter that a rank holds at stage 3."""
@@ -113,6 +125,16 @@ class ZeroFiles:
         }
         with self._on_device(rank, lambda storage: self.stage < 3 or not storage.nbytes()):
             torch.save(state | self._common_keys() | keys, into or self.model_path(rank))
+
+    def save_models(self, rounded: Tensor | None = None, **keys: Any) -> None:
+        """Every model file. Below stage 3 the module is views of the flat `rounded`; at stage 3, placeholders."""
+        if self.stage == 3:
+            for rank in range(self.ranks):
+                self.save_model(rank, placeholders(self.shapes), **keys)
+            return
+        views = rounded[: self.total].split([shape.numel() for shape in self.shapes.values()])
+        module = {name: view.view(self.shapes[name]) for name, view in zip(self.shapes, views, strict=True)}
+        self.save_model(0, module, **keys)
 
     def _on_device(self, rank: int, chosen: Callable[[Any], bool]) -> AbstractContextManager[object]:
         def tag(storage: Any) -> str:

@@ -23,7 +23,7 @@ _HEADER_BYTES = 512  # more than a zip puts between two members
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Bundle(Storage):
-    """Its content is that of its members end to end, and its `crc` is combined from theirs.
+    """A storage whose content is that of its members end to end, and whose `crc` is combined from theirs.
 
     The members ascend in the file, with headers between them: `offset` is only where the first one lies.
     """
@@ -33,7 +33,7 @@ class Bundle(Storage):
     crcs: Sequence[int] = ()
 
     def members(self, offset: int, nbytes: int) -> range:
-        """The numbers of those that a range touches."""
+        """The numbers of the members that a range touches."""
         return range(bisect_right(self.edges, offset) - 1, bisect_left(self.edges, offset + nbytes))
 
     def gather(self, file: SourceFile, offset: int, out: memoryview, read_into: ReadInto) -> None:
@@ -60,7 +60,7 @@ def edges_of(sizes: Iterable[int]) -> Sequence[int]:
 def bundle_of(
     file: SourceFile, places: Mapping[str, Place], names: Sequence[str], edges: Sequence[int]
 ) -> Bundle | None:
-    """`None` unless the members `names` have CRCs, have the sizes that `edges` give them, and ascend."""
+    """The bundle of the members `names`, if they have CRCs and the sizes that `edges` give, and ascend."""
     offsets, crcs, combined, end = array("q"), array("I"), 0, 0
     for name, start, stop in zip(names, edges, edges[1:], strict=False):
         offset, nbytes, crc = places[name]

@@ -105,12 +105,12 @@ def read_metadata(path: Path) -> tuple[SourceFile, Metadata]:
         return file, metadata
 
 
-def _read_item(file: SourceFile, windows: ReadAhead, key: str, item: Item, cache: PickleCache) -> TorchFile:
+def _read_item(file: SourceFile, source: ReadAhead, key: str, item: Item, cache: PickleCache) -> TorchFile:
     try:
-        archive = Zip(windows, item.nbytes, item.offset)
+        archive = Zip(source, item.nbytes, item.offset)
     except ValueError as error:
         raise ValueError(f"no zip lies where {key} should be ({error})") from error
-    found = read_zip(file, windows, archive, cache)
+    found = read_zip(file, source, archive, cache)
     storages, records = (
         {name: replace(member, name=key) for name, member in members.items()}
         for members in (found.storages, found.records)
@@ -121,8 +121,8 @@ def _read_item(file: SourceFile, windows: ReadAhead, key: str, item: Item, cache
 def read_items(path: Path, items: Iterable[tuple[str, Item]], cache: PickleCache) -> dict[Item, TorchFile]:
     """Parse the zips of one `.distcp` file. Each comes with its key, which errors name."""
     with opened(path) as (file, stream):
-        windows = ReadAhead(stream, file.size)
-        return {item: _read_item(file, windows, key, item, cache) for key, item in items}
+        source = ReadAhead(stream, file.size)
+        return {item: _read_item(file, source, key, item, cache) for key, item in items}
 
 
 def join_chunks(

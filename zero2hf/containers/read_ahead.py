@@ -22,6 +22,8 @@ _fanning_out = threading.Lock()  # one file at a time: where there are many, the
 
 
 class ReadAhead:
+    """Reads an open file by offset, and keeps the last few reads with some bytes beyond them."""
+
     def __init__(self, stream: BinaryIO, size: int) -> None:
         self._stream, self._size = stream, size
         self._held: deque[tuple[int, bytes]] = deque(maxlen=4)
@@ -37,7 +39,7 @@ class ReadAhead:
         return data[:nbytes]
 
     def read_each(self, spans: Sequence[Span]) -> list[bytes]:
-        """Spans that follow each other closely are read as one."""
+        """The bytes of each span. Spans that follow each other closely are read as one."""
         runs: list[list[Span]] = []
         start = stop = 0
         for span in spans:

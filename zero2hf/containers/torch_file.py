@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from zero2hf import limits
 from zero2hf.containers.pickles import unpickler
-from zero2hf.containers.pickles.cache import Member, PickleCache
+from zero2hf.containers.pickles.cache import PickleCache, ZipRecord
 from zero2hf.containers.pickles.records import Persistent, as_list, as_mapping, walk
 from zero2hf.containers.read_ahead import ReadAhead
 from zero2hf.containers.torch_records import TensorRecord, as_tensor, storage_reference
@@ -28,6 +28,8 @@ _LEADING_MEMBERS = 4  # torch puts the pickle and the byte order among these
 
 @dataclass(frozen=True, eq=False)
 class TorchFile:
+    """A file's parsed pickle, and where its storages lie."""
+
     file: SourceFile
     root: Any = field(repr=False)  # may be shared with other files: never change it
     storages: Mapping[str, Storage] = field(repr=False)
@@ -81,19 +83,19 @@ class _Unlisted(Mapping[str, Storage]):
 
 
 def read_torch_file(path: Path, cache: PickleCache | None = None, lazily: bool = False) -> TorchFile:
-    """`lazily` leaves a long zip directory unread until it is needed."""
+    """Parse a file of either format. `lazily` leaves a long zip directory unread until it is needed."""
     with opened(path) as (file, stream):
-        windows = ReadAhead(stream, file.size)
-        start = windows.read(0, min(file.size, len(LOCAL_MAGIC)))
+        source = ReadAhead(stream, file.size)
+        start = source.read(0, min(file.size, len(LOCAL_MAGIC)))
         if start == LOCAL_MAGIC:
-            return read_zip(file, windows, Zip(windows, file.size), cache or PickleCache(), lazily)
+            return read_zip(file, source, Zip(source, file.size), cache or PickleCache(), lazily)
         if start.startswith(b"\x80"):
-            return _read_legacy(file, stream, windows)
+            return _read_legacy(file, stream, source)
         raise ValueError("it was not written by torch.save" if start else "it is empty")
 
 
 def _is_class_source(value: Persistent) -> bool:
-    """The format before zip refers to the source code of each `nn.Module` class as it does to a storage."""
+    """Whether it refers to an `nn.Module` class's source code, as the format before zip does."""
     return isinstance(value.identifier, tuple) and value.identifier[:1] == ("module",)
 
 
@@ -101,8 +103,8 @@ def persistent_ids(root: Any) -> Iterator[Persistent]:
     return (value for value in walk(root) if isinstance(value, Persistent) and not _is_class_source(value))
 
 
-def _little_endian(windows: ReadAhead, listing: Listing) -> Listing:
-    if (place := listing.places.get("byteorder")) and Member(windows, "byteorder", *place).read() != b"little":
+def _little_endian(source: ReadAhead, listing: Listing) -> Listing:
+    if (place := listing.places.get("byteorder")) and ZipRecord(source, "byteorder", *place).read() != b"little":
         raise ValueError("big-endian files are not supported")
     return listing
 
@@ -111,8 +113,8 @@ def _read_places(file: SourceFile, outlines: Outlines | None = None) -> dict[str
     with opened(file.path) as (now, stream):
         if (now.size, now.modified_ns, now.inode) != (file.size, file.modified_ns, file.inode):
             raise changed(file.path)
-        windows = ReadAhead(stream, file.size)
-        return _little_endian(windows, Zip(windows, file.size).list_all(outlines)).places
+        source = ReadAhead(stream, file.size)
+        return _little_endian(source, Zip(source, file.size).list_all(outlines)).places
 
 
 def _sort_members(
@@ -126,18 +128,18 @@ def _sort_members(
     return storages, records
 
 
-def read_zip(file: SourceFile, windows: ReadAhead, archive: Zip, cache: PickleCache, lazily: bool = False) -> TorchFile:
+def read_zip(file: SourceFile, source: ReadAhead, archive: Zip, cache: PickleCache, lazily: bool = False) -> TorchFile:
     lazily = lazily and archive.count > MANY_MEMBERS
-    folder, places = _little_endian(windows, archive.list_first(_LEADING_MEMBERS) if lazily else archive.list_all())
+    folder, places = _little_endian(source, archive.list_first(_LEADING_MEMBERS) if lazily else archive.list_all())
     if lazily and not places.get("data.pkl", (0, 0, None))[2]:
-        return read_zip(file, windows, archive, cache)
-    root = cache.load(Member(windows, f"{folder}/data.pkl", *places["data.pkl"]))
+        return read_zip(file, source, archive, cache)
+    root = cache.load(ZipRecord(source, f"{folder}/data.pkl", *places["data.pkl"]))
     if lazily:
         return TorchFile(file, root, _Unlisted(file, folder, True), _Unlisted(file, folder, False), folder)
     return TorchFile(file, root, *_sort_members(file, folder, places), folder)
 
 
-def _read_legacy(file: SourceFile, stream: BinaryIO, windows: ReadAhead) -> TorchFile:
+def _read_legacy(file: SourceFile, stream: BinaryIO, source: ReadAhead) -> TorchFile:
     if unpickler.load(stream) != LEGACY_MAGIC or unpickler.load(stream) != LEGACY_VERSION:
         raise ValueError("it was not written by torch.save")
     if as_mapping(unpickler.load(stream)).get("little_endian") is False:
@@ -160,7 +162,7 @@ def _read_legacy(file: SourceFile, stream: BinaryIO, windows: ReadAhead) -> Torc
             raise ValueError("it ends early, so it was probably truncated")
         storages[key] = Storage(file, key, offset + 8, nbytes)
         offset += 8 + nbytes
-    lengths = windows.read_each([(storage.offset - 8, 8) for storage in storages.values()])
+    lengths = source.read_each([(storage.offset - 8, 8) for storage in storages.values()])
     for key, length in zip(storages, lengths, strict=True):
         if struct.unpack("<q", length) != (sizes[key][0],):
             raise ValueError(f"the storage {key} does not have the length that the pickle gives")

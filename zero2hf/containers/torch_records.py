@@ -20,7 +20,7 @@ _WIDE_ITEMS = {"ComplexDoubleStorage": 16, "QInt32Storage": 4, "QInt8Storage": 1
 
 @dataclass(frozen=True, slots=True)
 class TensorRecord:
-    """Equal records in one file are the same tensor under two names."""
+    """A tensor's storage and strides. Equal records in one file are one tensor under two names."""
 
     key: str
     dtype: DType
@@ -67,7 +67,7 @@ def _unwrap(value: Any) -> tuple[Any, Any]:
 
 
 def is_tensor(value: Any) -> bool:
-    """True also for kinds that `as_tensor` refuses, so that none is passed over as mere state."""
+    """Whether it is a tensor of any kind, even one that `as_tensor` refuses."""
     return isinstance(value, Instance) and "._rebuild_" in value.kind
 
 

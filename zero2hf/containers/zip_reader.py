@@ -37,7 +37,7 @@ class Listing(NamedTuple):
     places: dict[str, Place]  # by the name inside it
 
 
-class _Entry(NamedTuple):
+class _DirectoryEntry(NamedTuple):
     name: bytes
     header: int  # its offset in the file
     nbytes: int
@@ -46,6 +46,7 @@ class _Entry(NamedTuple):
 
 
 def _widen(values: list[int], extra: bytes) -> list[int]:
+    """`values`, with those that overflowed taken from the zip64 field in `extra`."""
     at = 0
     while True:
         kind, length = struct.unpack_from("<2H", extra, at)
@@ -58,8 +59,8 @@ def _widen(values: list[int], extra: bytes) -> list[int]:
 class Zip:
     """The zip that takes up `size` bytes from `start` in a file."""
 
-    def __init__(self, windows: ReadAhead, size: int, start: int = 0) -> None:
-        self._windows, self._size, self._start = windows, size, start
+    def __init__(self, source: ReadAhead, size: int, start: int = 0) -> None:
+        self._windows, self._size, self._start = source, size, start
         self.count, self._directory_bytes, self._directory_offset = self._find_directory()
         if self.count > limits.ENTRIES:
             raise LimitExceeded("its number of zip members", limits.ENTRIES)
@@ -84,7 +85,7 @@ class Zip:
             raise ValueError("its zip64 directory is not where it should be")
         return record[7:]
 
-    def _entries(self, directory: bytes, count: int) -> Iterator[_Entry]:
+    def _entries(self, directory: bytes, count: int) -> Iterator[_DirectoryEntry]:
         at = 0
         for _ in range(count):
             magic, method, crc, packed, nbytes, name_bytes, extra, comment, header = _ENTRY.unpack_from(directory, at)
@@ -96,10 +97,10 @@ class Zip:
                 nbytes, packed, header = _widen([nbytes, packed, header], directory[name_end : name_end + extra])
             if method or packed != nbytes:
                 raise ValueError(f"{_text(name)} is compressed, which torch.save never does")
-            yield _Entry(name, self._start + header, nbytes, crc, (name_bytes, extra, comment))
+            yield _DirectoryEntry(name, self._start + header, nbytes, crc, (name_bytes, extra, comment))
             at = name_end + extra + comment
 
-    def _data_offset(self, entry: _Entry, header: bytes) -> int:
+    def _data_offset(self, entry: _DirectoryEntry, header: bytes) -> int:
         magic, name_bytes, extra = _HEADER.unpack_from(header)
         if magic != LOCAL_MAGIC or name_bytes != len(entry.name) or not header.endswith(entry.name):
             raise ValueError(f"the header of {_text(entry.name)} is garbled")
@@ -108,7 +109,7 @@ class Zip:
             raise ValueError(f"{_text(entry.name)} reaches beyond the end of the data")
         return offset
 
-    def _parse(self, directory: bytes, count: int) -> tuple[Listing, list[_Entry]]:
+    def _parse(self, directory: bytes, count: int) -> tuple[Listing, list[_DirectoryEntry]]:
         entries = list(self._entries(directory, count))
         prefix = entries[0].name.partition(b"/")[0] + b"/" if entries else b"/"
         if not all(entry.name.startswith(prefix) for entry in entries):
@@ -123,15 +124,15 @@ class Zip:
         return _listing(prefix, names, offsets, sizes, crcs), entries
 
     def list_first(self, count: int) -> Listing:
-        """Only all members together tell whether the file has CRCs: these may wrongly say that it has none."""
-        return self._parse(self._read(self._directory_offset, min(self._directory_bytes, _LONG_ENTRY * count)), count)[
-            0
-        ]
+        """The first members. If their CRCs are all 0 they read as absent, which only `list_all` can settle."""
+        directory = self._read(self._directory_offset, min(self._directory_bytes, _LONG_ENTRY * count))
+        return self._parse(directory, count)[0]
 
     def list_all(self, outlines: Outlines | None = None) -> Listing:
         """A zip that fits one of `outlines` is not parsed entry by entry. Otherwise its own is added to them."""
         directory = self._read(self._directory_offset, self._directory_bytes)
-        key, usable = (self.count, len(directory)), outlines if not self._start and self._size < IN_ZIP64 else None
+        key = self.count, len(directory)
+        usable = outlines if not self._start and self._size < IN_ZIP64 else None
         if usable and key in usable and (listing := usable[key].fit(directory, self._windows, self._directory_offset)):
             return listing
         listing, entries = self._parse(directory, self.count)
@@ -146,7 +147,7 @@ class Outline:
     With them, one call unpacks a whole directory, and the checks of `Zip` are made on columns.
     """
 
-    def __init__(self, entries: list[_Entry], names: list[str]) -> None:
+    def __init__(self, entries: list[_DirectoryEntry], names: list[str]) -> None:
         self._names, self._filled = names, [bool(entry.nbytes) for entry in entries]
         self._prefix_bytes = entries[0].name.index(b"/") + 1
         self._inner = [entry.name[self._prefix_bytes :] for entry in entries]
@@ -158,7 +159,7 @@ class Outline:
             "<" + "".join(f"{_HEADER.format[1:]}{n - LOCAL.size}s" for n in self._header_bytes)
         )
 
-    def fit(self, directory: bytes, windows: ReadAhead, end: int) -> Listing | None:
+    def fit(self, directory: bytes, source: ReadAhead, end: int) -> Listing | None:
         """`None` for a zip that differs or is unsound, which `Zip` then explains. Its data stops at `end`."""
         fields = self._directory.unpack_from(directory)
         magics, methods, crcs, packed, sizes, *lengths, places, names = (fields[at::10] for at in range(10))
@@ -170,7 +171,7 @@ class Outline:
         if list(map(bool, sizes)) != self._filled or max(places) >= end:
             return None
         starts = list(compress(places, sizes))
-        fields = self._headers.unpack(b"".join(windows.read_each(list(zip(starts, self._header_bytes, strict=True)))))
+        fields = self._headers.unpack(b"".join(source.read_each(list(zip(starts, self._header_bytes, strict=True)))))
         expected = tuple(compress(names, sizes))
         if (set(fields[::4]), fields[1::4], fields[3::4]) != ({LOCAL_MAGIC}, tuple(map(len, expected)), expected):
             return None

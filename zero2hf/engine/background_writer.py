@@ -28,7 +28,7 @@ class BackgroundWriter:
     def __init__(self, files: Mapping[Path, FileLayout], threads: int) -> None:
         import cloudpickle  # layouts hold closures
 
-        job, self._paths = cloudpickle.dumps((files, threads)), list(files)
+        order, self._paths = cloudpickle.dumps((files, threads)), list(files)
         ours, theirs = os.pipe()
         self._reports = open(ours, "rb")  # noqa: SIM115
         with open(theirs, "wb"):
@@ -41,7 +41,7 @@ class BackgroundWriter:
             )
         assert self._process.stdin
         with suppress(BrokenPipeError):
-            self._process.stdin.write(job)
+            self._process.stdin.write(order)
             self._process.stdin.flush()
 
     def finish(self, advance: Advance) -> dict[Path, int]:
@@ -57,7 +57,7 @@ class BackgroundWriter:
         return {}
 
     def stop(self) -> None:
-        """Nothing more is written once this returns."""
+        """Kill the process. Nothing more is written once this returns."""
         self._process.kill()
         self._process.wait()
         self._reports.close()
@@ -72,7 +72,7 @@ def _end_with_parent() -> None:
 
 
 def serve(reports: int) -> None:
-    """Reports a line of JSON with the bytes written so far, now and then, and last a list of the CRCs."""
+    """The child's main function. It reports lines of JSON: the bytes written so far, and last the CRCs."""
     files, threads = pickle.load(sys.stdin.buffer)
     os.nice(_NICENESS)
     threading.Thread(target=_end_with_parent, daemon=True).start()

@@ -16,6 +16,8 @@ _MERGED_BYTES_PER_ELEMENT = 8  # what `Reader.prefetch` has room for, for each e
 
 
 class Block(NamedTuple):
+    """A span of one tensor: the unit that is read, checked and written at once."""
+
     number: int  # of its tensor
     start: int
     stop: int
@@ -32,7 +34,7 @@ def storages_of(tensors: Iterable[LazyTensor]) -> list[Storage]:
 
 
 def known_crc(tensor: LazyTensor) -> int | None:
-    """A storage that is copied whole keeps its CRC, which the reader checks."""
+    """The CRC of a tensor that is a whole storage. The reader checks it, so it need not be computed again."""
     return tensor.storage.crc if isinstance(tensor, Stored) and tensor.nbytes == tensor.storage.nbytes else None
 
 
@@ -49,7 +51,7 @@ def _block_length(tensor: LazyTensor) -> int:
     return lazy.BLOCK_ELEMENTS // row * row or lazy.BLOCK_ELEMENTS
 
 
-def _load_of(tensor: LazyTensor, start: int, stop: int) -> int:
+def _cost_of(tensor: LazyTensor, start: int, stop: int) -> int:
     """A block's share of a task, in elements. On many ranks calls cost more than bytes, so more make a task."""
     if stop - start == tensor.numel and (read := next(tensor.reads(start, stop), None)):
         nbytes = read.nbytes * len(read.storages)  # with the padding, which may be most of it
@@ -59,6 +61,7 @@ def _load_of(tensor: LazyTensor, start: int, stop: int) -> int:
 
 
 def tasks_of(tensors: Sequence[LazyTensor]) -> Iterator[list[Block]]:
+    """The blocks of `tensors`, grouped so that each task is about one full block of work."""
     filled = [number for number, tensor in enumerate(tensors) if tensor.numel]
     task: list[Block] = []
     total = 0
@@ -66,12 +69,12 @@ def tasks_of(tensors: Sequence[LazyTensor]) -> Iterator[list[Block]]:
         numel, length = tensors[number].numel, _block_length(tensors[number])
         for start in range(0, numel, length):
             stop = min(start + length, numel)
-            load = _load_of(tensors[number], start, stop)
-            if task and (total + load > lazy.BLOCK_ELEMENTS or len(task) == _BLOCKS_IN_A_TASK):
+            cost = _cost_of(tensors[number], start, stop)
+            if task and (total + cost > lazy.BLOCK_ELEMENTS or len(task) == _BLOCKS_IN_A_TASK):
                 yield task
                 task, total = [], 0
             task.append(Block(number, start, stop))
-            total += load
+            total += cost
     if task:
         yield task
 
@@ -83,6 +86,7 @@ def run_task(
     work: Callable[[Block], None],
     merge_reads: bool = True,
 ) -> None:
+    """Call `work` for each block of a task, after fetching their neighbouring reads as one."""
     mergeable = task if merge_reads and len(task) > 1 else []
     reader.prefetch(read for number, start, stop in mergeable for read in tensors[number].reads(start, stop))
     for block in task:

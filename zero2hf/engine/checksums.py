@@ -7,7 +7,7 @@ from bisect import bisect_right
 
 from zlib_ng import zlib_ng
 
-Run = tuple[int, int, int]  # start, stop and CRC
+CrcRun = tuple[int, int, int]  # start, stop and CRC
 
 
 class RunningCrc:
@@ -37,7 +37,7 @@ class RunningCrc:
                 self._insert(start, stop, crc)
 
     @property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[CrcRun]:
         return list(zip(self._starts, self._stops, self._crcs, strict=True))
 
     def gaps(self, start: int, stop: int) -> list[tuple[int, int]]:

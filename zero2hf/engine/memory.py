@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def load_tensors(
     tensors: Mapping[str, LazyTensor], reader: Reader, finite: FiniteCheck | None = None
 ) -> dict[str, torch.Tensor]:
-    """Tied names share one result. Every storage that was touched has passed its CRC on return."""
+    """Torch tensors on the CPU, shared by tied names. Every storage that was touched has passed its CRC on return."""
     import torch
 
     load_torch()

@@ -21,19 +21,19 @@ _torch: ModuleType | None = None  # not from `sys.modules`, where it appears whi
 
 
 def busy_threads() -> int:
-    """How many keep the cores busy while storage answers at once. More would only contend for the GIL."""
+    """How many threads keep the cores busy while storage answers at once. More would only contend for the GIL."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return cpus + 2
 
 
 def stacks_are_limited() -> bool:
-    """`ulimit -v` and `ulimit -d` count the 8 MB of each thread's stack, though it uses next to none."""
+    """Whether `ulimit -v` or `ulimit -d` is tight. They count the 8 MB of each thread's unused stack."""
     limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
     return any(0 <= limit < _ROOM_FOR_ANY_STACKS for limit in limits)
 
 
 def load_torch() -> None:
-    """Call this before running tasks that use torch, so that its own threads can be held back meanwhile."""
+    """Import torch before tasks use it, so that `run_all` can hold back its threads."""
     global _torch
     import torch
 
@@ -42,7 +42,7 @@ def load_torch() -> None:
 
 @contextmanager
 def _torch_on_one_thread() -> Iterator[None]:
-    """Blocks are the unit of parallelism; a team of torch's threads for each would only contend."""
+    """Keep torch to one thread. Blocks run in parallel already, so more would only contend."""
     if (torch := _torch) is None:
         yield
         return

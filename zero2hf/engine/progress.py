@@ -14,7 +14,9 @@ Advance = Callable[[int], None]
 SECONDS_BETWEEN_LINES = 30.0
 
 
-class _Lines:
+class _LogMeter:
+    """Stands in for tqdm where stderr is no terminal."""
+
     def __init__(self, label: str, total: int) -> None:
         self.label, self.total, self.done = label, total, 0
         self.started = self.printed = time.monotonic()
@@ -43,7 +45,7 @@ def progress(label: str, total: int, show: bool) -> Iterator[Advance]:
 
         meter = tqdm(desc=label, total=total, unit="B", unit_scale=True, dynamic_ncols=True)
     else:
-        meter = _Lines(label, total)
+        meter = _LogMeter(label, total)
     lock = threading.Lock()
 
     def advance(nbytes: int) -> None:

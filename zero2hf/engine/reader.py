@@ -1,4 +1,4 @@
-"""Performs the reads that lazy tensors describe, and answers for what they bring."""
+"""Performs the reads that lazy tensors describe, and checks their CRCs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from zero2hf.containers.bundle import read_storage
-from zero2hf.engine.checksums import Run, RunningCrc
+from zero2hf.engine.checksums import CrcRun, RunningCrc
 from zero2hf.engine.pool import THREADS, Task, map_in_order, run_all, stacks_are_limited
 from zero2hf.engine.progress import Advance
 from zero2hf.errors import CheckpointError
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 BLOCK_BYTES = 4 * BLOCK_ELEMENTS
 _READS_IN_FLIGHT = 8  # for each thread, on slow storage
-_WORTH_HELP = 4  # ranks in one read
+_LEAST_RANKS_FOR_HELPERS = 4  # ranks in one read
 _MOST_HELPERS = 112
 _WHOLE_TENSORS_BYTES = 64 * 2**20
 _WHOLE_TENSORS_MOST = 64
@@ -78,7 +78,7 @@ class Reader:
         self._local = _Buffers()
 
     def _new_helpers(self) -> ThreadPoolExecutor:
-        """Its threads start when they are first needed. Each may hold a file open."""
+        """The pool for reading many ranks at once. Its threads start when they are first needed."""
         most = _READS_IN_FLIGHT if stacks_are_limited() else _MOST_HELPERS
         return ThreadPoolExecutor(max(1, min(most, self._descriptors.capacity)), "zero2hf-read")
 
@@ -88,7 +88,7 @@ class Reader:
 
     @contextmanager
     def borrow(self, nbytes: int) -> Iterator[memoryview]:
-        """The memory that was given back last, which is the likeliest to be in cache."""
+        """Lend the memory that was given back last, which is the likeliest to be in cache."""
         try:
             memory = self._spare.pop()
         except IndexError:
@@ -106,7 +106,7 @@ class Reader:
         return buffers[use][:nbytes]
 
     def read(self, read: Read, out: memoryview | None = None) -> memoryview:
-        """Without `out`, the bytes are valid until this thread's next read."""
+        """The bytes of `read`. Without `out`, they are valid until this thread's next read."""
         count, nbytes = len(read.storages), read.nbytes
         out = self.buffer("read", count * nbytes) if out is None else out
         if self._local.prefetched and (ahead := self._local.prefetched.get(read)):
@@ -121,7 +121,7 @@ class Reader:
 
     def _perform(self, read: Read, out: memoryview) -> None:
         count = len(read.storages)
-        if count < _WORTH_HELP or not (self.fans_out and self._descriptors.are_slow()):
+        if count < _LEAST_RANKS_FOR_HELPERS or not (self.fans_out and self._descriptors.are_slow()):
             self._read_parts(read, range(count), out)
             return
         lanes = [range(first, count, _READS_IN_FLIGHT) for first in range(min(count, _READS_IN_FLIGHT))]
@@ -147,17 +147,18 @@ class Reader:
     def _record(self, storage: Storage, offset: int, data: memoryview) -> None:
         if self._every_byte:
             self._every_byte(len(data))
-        if (self._every_byte or (self._checksums and storage.crc is not None)) and storage not in self._sound:
+        is_tracked = self._every_byte or (self._checksums and storage.crc is not None)
+        if is_tracked and storage not in self._sound:
             self._crc_of(storage).add(offset, data)
 
     def _crc_of(self, storage: Storage) -> RunningCrc:
         return self._crcs.get(storage) or self._crcs.setdefault(storage, RunningCrc())
 
-    def runs(self) -> dict[Storage, list[Run]]:
+    def runs(self) -> dict[Storage, list[CrcRun]]:
         """What has been checksummed so far, for another process to `absorb`."""
         return {storage: crc.runs for storage, crc in self._crcs.items()}
 
-    def absorb(self, storage: Storage, runs: Iterable[Run]) -> None:
+    def absorb(self, storage: Storage, runs: Iterable[CrcRun]) -> None:
         for run in runs:
             self._crc_of(storage).add_run(*run)
 
@@ -185,14 +186,17 @@ class Reader:
                 self._perform(merged, data)
                 self._local.prefetched |= {r: (data, merged.nbytes, r.offset - merged.offset) for r in run}
 
+    def _holds_too_much(self) -> bool:
+        if len(self._whole) <= _WHOLE_TENSORS_KEPT:
+            return False
+        return len(self._whole) > _WHOLE_TENSORS_MOST or sum(kept.nbytes for kept in self._whole) > _WHOLE_TENSORS_BYTES
+
     def whole(self, tensor: LazyTensor) -> torch.Tensor:
+        """All of a small tensor, from a cache of those that were used last."""
         with self._whole_lock:
             if tensor not in self._whole:
                 value = tensor.load(0, tensor.numel, self).view(tensor.shape)
-                while len(self._whole) > _WHOLE_TENSORS_MOST or (
-                    len(self._whole) > _WHOLE_TENSORS_KEPT
-                    and sum(kept.nbytes for kept in self._whole) > _WHOLE_TENSORS_BYTES
-                ):
+                while self._holds_too_much():
                     self._whole.popitem(last=False)
                 self._whole[tensor] = value
             self._whole.move_to_end(tensor)
@@ -229,5 +233,6 @@ class Reader:
                 self._sound.add(storage)
 
     def check(self, storages: Iterable[Storage] | None = None) -> None:
+        """Raise the first of `faults`."""
         for fault in self.faults(storages):
             raise fault

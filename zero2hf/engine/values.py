@@ -16,7 +16,7 @@ from zero2hf.text import count, some
 
 
 def block_bytes(tensor: LazyTensor, start: int, stop: int, reader: Reader) -> memoryview:
-    """Valid until this thread next uses `reader`. A plain copy needs not even NumPy."""
+    """The bytes of a span, valid until this thread next uses `reader`. A plain copy does not need NumPy."""
     if isinstance(tensor, Stored):
         return reader.read(next(tensor.reads(start, stop)))
     data = reader.buffer("block", (stop - start) * tensor.dtype.itemsize)
@@ -25,7 +25,10 @@ def block_bytes(tensor: LazyTensor, start: int, stop: int, reader: Reader) -> me
 
 
 def all_finite(data: memoryview, dtype: DType) -> bool:
-    """As integers, the largest signed and unsigned values are the positive and negative extremes."""
+    """Whether there is no NaN or infinity.
+
+    As integers, the largest signed and unsigned values are the positive and negative extremes.
+    """
     if dtype.infinity is None:
         return True
     import numpy
@@ -60,7 +63,7 @@ class FiniteCheck:
 
     @contextmanager
     def blaming_damage(self, reader: Reader) -> Iterator[None]:
-        """A NaN that a flipped bit made is the file's fault, not training's."""
+        """Report a failed CRC instead of a NaN: one that a flipped bit made is not training's fault."""
         try:
             yield
         except CheckpointError:

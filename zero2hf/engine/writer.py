@@ -18,7 +18,7 @@ from zero2hf.filesystems.write_back import WriteBack
 
 
 class FileWriter:
-    """With `checksum`, it also works out the CRC-32 of each whole file."""
+    """Writes the blocks and headers of some files. With `checksum`, it also works out each file's CRC-32."""
 
     def __init__(
         self,
@@ -28,7 +28,8 @@ class FileWriter:
         advance: Advance,
         checksum: bool = False,
     ) -> None:
-        self._files, self._reader, self._finite, self._advance = files, reader, finite, advance
+        self.files, self.reader, self.finite, self.advance = files, reader, finite, advance
+        self.checksum = checksum
         self.placed = [(path, placement) for path, layout in files.items() for placement in layout.placements]
         self.tensors = [placement.tensor for _, placement in self.placed]
         if any(tensor.needs_torch for tensor in self.tensors):
@@ -42,7 +43,7 @@ class FileWriter:
         }
 
     def create(self) -> None:
-        run_all(lambda path: create_file(path, self._files[path].size), self._files, self._reader.threads)
+        run_all(lambda path: create_file(path, self.files[path].size), self.files, self.reader.threads)
 
     def _write(self, path: Path, pieces: Iterable[tuple[int, bytes | memoryview]], sync: bool = False) -> None:
         with descriptor_of(path, os.O_WRONLY) as descriptor:
@@ -56,43 +57,54 @@ class FileWriter:
 
     def write_block(self, block: Block) -> None:
         path, (name, tensor, offset) = self.placed[block.number]
-        data = block_bytes(tensor, block.start, block.stop, self._reader)
+        data = block_bytes(tensor, block.start, block.stop, self.reader)
         within = block.start * tensor.dtype.itemsize
         if crc := self._of_members.get((path, offset)):
             crc.add(within, data)
         self._write(path, [(offset + within, data)])
-        self._advance(len(data))
-        self._finite.examine(name, tensor, block.start, data, self._reader)
+        self.advance(len(data))
+        self.finite.examine(name, tensor, block.start, data, self.reader)
 
     def _member_crc(self, path: Path, placement: Placement) -> int:
         known = known_crc(placement.tensor)
         return self._of_members[path, placement.offset].value(placement.tensor.nbytes) if known is None else known
 
     def finish(self) -> dict[Path, int]:
-        """Headers come last, so that an unfinished file has none."""
+        """Write the headers and sync, and return the CRCs. An unfinished file thus has no header."""
 
         def finish_one(path: Path) -> None:
-            layout = self._files[path]
-            closing = layout.closing([self._member_crc(path, p) for p in layout.placements]) if layout.closing else ()
-            self._write(path, (*layout.pieces, *closing), sync=True)
+            layout = self.files[path]
+            pieces = list(layout.pieces)
+            if layout.closing:
+                pieces += layout.closing([self._member_crc(path, placement) for placement in layout.placements])
+            self._write(path, pieces, sync=True)
 
-        run_all(finish_one, self._files, self._reader.threads)
-        return {path: crc.value(self._files[path].size) for path, crc in self._of_files.items()}
+        run_all(finish_one, self.files, self.reader.threads)
+        return {path: crc.value(self.files[path].size) for path, crc in self._of_files.items()}
+
+    def fill(self) -> dict[Path, int]:
+        """Write everything in this process."""
+        with self.finite.blaming_damage(self.reader):
+            for_each_block(self.tensors, self.reader, self.write_block)
+        self.reader.check()
+        return self.finish()
 
 
 WriteFiles = Callable[[Mapping[Path, FileLayout], Reader, FiniteCheck, Advance, bool], dict[Path, int]]
 
 
 def write_files(
-    files: Mapping[Path, FileLayout], reader: Reader, finite: FiniteCheck, advance: Advance, checksum: bool = False
+    files: Mapping[Path, FileLayout],
+    reader: Reader,
+    finite: FiniteCheck,
+    advance: Advance,
+    checksum: bool = False,
+    fill: Callable[[FileWriter], dict[Path, int]] = FileWriter.fill,
 ) -> dict[Path, int]:
     """Create, fill and sync `files`, and check every source that they drew on."""
     writer = FileWriter(files, reader, finite, advance, checksum)
     writer.create()
-    with finite.blaming_damage(reader):
-        for_each_block(writer.tensors, reader, writer.write_block)
-    reader.check()
-    return writer.finish()
+    return fill(writer)
 
 
 def write_small_files(files: Mapping[Path, bytes]) -> None:

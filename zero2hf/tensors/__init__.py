@@ -2,11 +2,8 @@
 
 from zero2hf.tensors.computed import ColumnNorms, Computed, Constant, RowWise
 from zero2hf.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT8, DType
-from zero2hf.tensors.join import join, stack
-from zero2hf.tensors.lazy import BLOCK_ELEMENTS, LazyTensor, Loader, Shape, cast
-from zero2hf.tensors.origin import origin_of
-from zero2hf.tensors.slicing import narrow, select, take
-from zero2hf.tensors.storage import Read, SourceFile, Storage
+from zero2hf.tensors.join import join, narrow, origin_of, select, stack, take
+from zero2hf.tensors.lazy import BLOCK_ELEMENTS, LazyTensor, Loader, Read, Shape, SourceFile, Storage, cast
 from zero2hf.tensors.stored import Stored, Striped
 from zero2hf.tensors.view import contiguous_strides, permute, reshape, strided
 

@@ -23,7 +23,7 @@ def bits_in(data: memoryview, dtype: DType) -> Bits:
 
 
 def bits_of(tensor: torch.Tensor) -> Bits:
-    """Valid while the contiguous `tensor` lives. `Tensor.numpy` would forbid resizing its storage ever after."""
+    """A contiguous tensor's memory, valid while it lives. `Tensor.numpy` would forbid resizing it ever after."""
     import ctypes
 
     memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
@@ -37,7 +37,7 @@ def as_tensor(bits: Bits, dtype: DType) -> torch.Tensor:
 
 
 def as_strided(bits: Bits, shape: Sequence[int], strides: Sequence[int]) -> Bits:
-    """NumPy checks that the view stays inside `bits`."""
+    """A strided view, which NumPy checks to stay inside `bits`."""
     import numpy
 
     steps = [stride * bits.itemsize if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 from zero2hf.tensors import lazy
 from zero2hf.tensors.bits import Bits, as_tensor
 from zero2hf.tensors.dtypes import FLOAT32, DType
-from zero2hf.tensors.lazy import LazyTensor, Loader
-from zero2hf.tensors.storage import Read
+from zero2hf.tensors.lazy import LazyTensor, Loader, Read
 
 if TYPE_CHECKING:
     import torch
@@ -23,6 +22,8 @@ def _all_reads(tensors: Sequence[LazyTensor]) -> Iterator[Read]:
 
 
 class Constant(LazyTensor):
+    """`torch.full`."""
+
     __slots__ = ("value",)
 
     def __init__(self, dtype: DType, shape: Sequence[int], value: float = 0) -> None:

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class DType:
+    """An element type, with its name in each format."""
+
     name: str  # torch's
     itemsize: int
     code: str  # safetensors'
@@ -19,7 +21,7 @@ class DType:
 
     @property
     def castable(self) -> bool:
-        """An ordinary float. 8-bit floats are quantised codes, which a cast would ruin."""
+        """Whether it is an ordinary float. 8-bit floats are quantised codes, which a cast would ruin."""
         return self.infinity is not None
 
     @property

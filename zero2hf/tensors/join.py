@@ -1,4 +1,4 @@
-"""Concatenation."""
+"""Concatenation, and slices that reach through it so that they read only the parts that they need."""
 
 from __future__ import annotations
 
@@ -10,12 +10,14 @@ from typing import NamedTuple
 
 from zero2hf.tensors.bits import Bits, as_strided, converts_with_torch
 from zero2hf.tensors.dtypes import widest
-from zero2hf.tensors.lazy import LazyTensor, Loader, cast
-from zero2hf.tensors.storage import Read
-from zero2hf.tensors.view import reshape
+from zero2hf.tensors.lazy import Cast, LazyTensor, Loader, Read, cast
+from zero2hf.tensors.stored import Stored, Striped
+from zero2hf.tensors.view import narrow_view, reshape
 
 
-class _Piece(NamedTuple):
+class _Band(NamedTuple):
+    """Some rows of one part's columns."""
+
     part: LazyTensor
     source: int  # its first element in the part
     target: int  # and in the joined tensor
@@ -24,14 +26,15 @@ class _Piece(NamedTuple):
 
 
 class Join(LazyTensor):
-    """Seen as a matrix whose rows are the axes before `axis`, each part owns a band of columns."""
+    """`torch.cat`. Seen as a matrix whose rows are the axes before `axis`, each part owns a band of columns."""
 
     __slots__ = ("_edges", "axis", "is_uniform", "parts")
 
     def __init__(self, parts: Sequence[LazyTensor], axis: int) -> None:
         before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
-        if any(len(p.shape) <= axis or (p.shape[:axis], p.shape[axis + 1 :]) != (before, after) for p in parts):
-            raise ValueError(f"cannot join the shapes {sorted({p.shape for p in parts})} on axis {axis}")
+        shapes = {part.shape for part in parts}
+        if any(len(shape) <= axis or shape[:axis] != before or shape[axis + 1 :] != after for shape in shapes):
+            raise ValueError(f"cannot join the shapes {sorted(shapes)} on axis {axis}")
         length = sum(part.shape[axis] for part in parts)
         dtypes = {part.dtype for part in parts}
         dtype = widest(dtypes)
@@ -49,32 +52,36 @@ class Join(LazyTensor):
             yield self.parts[index], max(start - low, 0), min(stop, high) - max(start, low)
 
     def reads(self, start: int, stop: int) -> Iterator[Read]:
-        for piece in self._pieces(start, stop):
-            yield from piece.part.reads(piece.source, piece.source + piece.rows * piece.width)
+        for band in self._bands(start, stop):
+            yield from band.part.reads(band.source, band.source + band.rows * band.width)
 
     def fill(self, start: int, out: Bits, loader: Loader) -> None:
-        for part, source, target, rows, width in self._pieces(start, start + len(out)):
+        for part, source, target, rows, width in self._bands(start, start + len(out)):
             widened, rest = cast(part, self.dtype), out[target - start :]
             if rows == 1:
                 widened.fill(source, rest[:width], loader)
             else:
-                with widened.borrowed(source, source + rows * width, loader) as band:
-                    as_strided(rest, (rows, width), (self._edges[-1], 1))[:] = band.reshape(rows, width)
+                with widened.borrowed(source, source + rows * width, loader) as values:
+                    as_strided(rest, (rows, width), (self._edges[-1], 1))[:] = values.reshape(rows, width)
 
-    def _pieces(self, start: int, stop: int) -> Iterator[_Piece]:
+    def source_of(self, start: int, length: int) -> tuple[LazyTensor, int] | None:
+        band = next(self._bands(start, start + length))
+        return (band.part, band.source) if (band.rows, band.width) == (1, length) else None
+
+    def _bands(self, start: int, stop: int) -> Iterator[_Band]:
         edges, row_length = self._edges, self._edges[-1]
         while start < stop:
             row, column = divmod(start, row_length)
             rows = (stop - start) // row_length
             if column == 0 and rows > 1:
                 for part, left, right in zip(self.parts, edges, edges[1:], strict=False):
-                    yield _Piece(part, row * (right - left), start + left, rows, right - left)
+                    yield _Band(part, row * (right - left), start + left, rows, right - left)
                 start += rows * row_length
             else:
                 index = bisect_right(edges, column) - 1
                 left, right = edges[index : index + 2]
                 width = min(right - column, stop - start)
-                yield _Piece(self.parts[index], row * (right - left) + column - left, start, 1, width)
+                yield _Band(self.parts[index], row * (right - left) + column - left, start, 1, width)
                 start += width
 
 
@@ -86,3 +93,46 @@ def join(parts: Sequence[LazyTensor], axis: int = 0) -> LazyTensor:
 
 def stack(parts: Sequence[LazyTensor], axis: int = 0) -> LazyTensor:
     return join([reshape(part, (*part.shape[:axis], 1, *part.shape[axis:])) for part in parts], axis)
+
+
+def narrow(tensor: LazyTensor, axis: int, start: int, length: int) -> LazyTensor:
+    """`torch.narrow`."""
+    if length > 0 and 0 <= start <= tensor.shape[axis] - length:
+        if isinstance(tensor, Cast):
+            return Cast(narrow(tensor.source, axis, start, length), tensor.dtype)
+        if isinstance(tensor, Join) and tensor.is_uniform and axis == tensor.axis:
+            return join([narrow(part, axis, *span) for part, *span in tensor.overlaps(start, start + length)], axis)
+        if isinstance(tensor, Join) and tensor.is_uniform:
+            return join([narrow(part, axis, start, length) for part in tensor.parts], tensor.axis)
+    return narrow_view(tensor, axis, start, length)
+
+
+def select(tensor: LazyTensor, index: int) -> LazyTensor:
+    """`tensor[index]`."""
+    one = narrow(tensor, 0, index, 1)
+    if isinstance(one, Join) and one.is_uniform and one.axis:
+        return join([select(part, 0) for part in one.parts], one.axis - 1)
+    return reshape(one, tensor.shape[1:])
+
+
+def take(tensor: LazyTensor, axis: int, indices: Sequence[int]) -> LazyTensor:
+    """`torch.index_select`, as a join of the runs in `indices`."""
+    runs: list[list[int]] = []
+    for index in indices:
+        if runs and sum(runs[-1]) == index:
+            runs[-1][1] += 1
+        else:
+            runs.append([index, 1])
+    return join([narrow(tensor, axis, start, length) for start, length in runs or [[0, 0]]], axis)
+
+
+def origin_of(tensor: LazyTensor) -> LazyTensor:
+    """The stored tensor that `tensor` is element for element, if there is one; otherwise `tensor`.
+
+    It sees through joins and views that undo each other, as when experts are fused and then saved apart.
+    """
+    below, start = tensor, 0
+    while tensor.numel and (source := below.source_of(start, tensor.numel)):
+        below, start = source
+    is_same = isinstance(below, (Stored, Striped)) and (below.shape, below.dtype) == (tensor.shape, tensor.dtype)
+    return below if is_same else tensor

@@ -1,4 +1,4 @@
-"""The lazy tensor's contract, and the cast."""
+"""`LazyTensor`, the records that say where its bytes lie, and the cast."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, Protocol
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from zero2hf.tensors.bits import Bits, as_tensor, bits_in, bits_of, convert, converts_with_torch
 from zero2hf.tensors.dtypes import DType
-from zero2hf.tensors.storage import Read
 
 if TYPE_CHECKING:
     import torch
@@ -19,6 +20,35 @@ Shape = tuple[int, ...]
 
 # The unit of work: small enough to stay in cache between the read, the checks and the write.
 BLOCK_ELEMENTS = 2**20
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class SourceFile:
+    """A file as it was when its metadata was read."""
+
+    path: Path
+    size: int
+    modified_ns: int
+    inode: int
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Storage:
+    """A run of bytes in a file, and their CRC-32 if the file records one."""
+
+    file: SourceFile
+    name: str
+    offset: int
+    nbytes: int
+    crc: int | None = None
+
+
+class Read(NamedTuple):
+    """The same range of each storage. The results lie end to end, in the order of `storages`."""
+
+    storages: tuple[Storage, ...]
+    offset: int
+    nbytes: int
 
 
 class Loader(Protocol):
@@ -59,6 +89,10 @@ class LazyTensor(ABC):
     def fill(self, start: int, out: Bits, loader: Loader) -> None:
         """Put the span that begins at `start` into `out`, which is not empty."""
 
+    def source_of(self, start: int, length: int) -> tuple[LazyTensor, int] | None:
+        """The tensor that a span is copied from in one run, and where it starts there."""
+        return None
+
     @contextmanager
     def borrowed(self, start: int, stop: int, loader: Loader) -> Iterator[Bits]:
         """A span that is not empty, in memory that the caller may change."""
@@ -80,6 +114,8 @@ class LazyTensor(ABC):
 
 
 class Cast(LazyTensor):
+    """`source.to(dtype)`."""
+
     __slots__ = ("source",)
 
     def __init__(self, source: LazyTensor, dtype: DType) -> None:

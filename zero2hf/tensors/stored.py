@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 
 from zero2hf.tensors.bits import Bits
 from zero2hf.tensors.dtypes import UINT8, DType
-from zero2hf.tensors.lazy import LazyTensor, Loader
-from zero2hf.tensors.storage import Read, Storage
+from zero2hf.tensors.lazy import LazyTensor, Loader, Read, Storage
 
 
 class _InFiles(LazyTensor):
+    """A tensor whose values are the bytes of its reads, end to end."""
+
     __slots__ = ()
 
     def __init__(self, dtype: DType, shape: Sequence[int]) -> None:

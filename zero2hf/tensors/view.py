@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from zero2hf.tensors import lazy
 from zero2hf.tensors.bits import Bits, as_strided
-from zero2hf.tensors.lazy import LazyTensor, Loader, Shape
-from zero2hf.tensors.storage import Read
+from zero2hf.tensors.lazy import LazyTensor, Loader, Read, Shape
 from zero2hf.tensors.stored import Stored
 
 
@@ -35,6 +34,8 @@ def _coalesce(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
 
 
 class _Box(NamedTuple):
+    """A rectangular part of a view."""
+
     source: int  # its first element in the base
     target: int  # and in the view
     shape: Shape
@@ -72,6 +73,15 @@ class View(LazyTensor):
             with self.base.borrowed(box.source, stop, loader) as window:
                 target[:] = as_strided(window, box.shape, self._steps)
 
+    def source_of(self, start: int, length: int) -> tuple[LazyTensor, int] | None:
+        if self._steps[-1] != 1 or start % self._sizes[-1] + length > self._sizes[-1]:
+            return None
+        source = self.offset
+        for size, step in zip(reversed(self._sizes), reversed(self._steps), strict=True):
+            start, index = divmod(start, size)
+            source += index * step
+        return self.base, source
+
     def _boxes(self, start: int, stop: int) -> Iterator[_Box]:
         """Cover a span with boxes, each drawn from at most a block of the base."""
         dense = contiguous_strides(self._sizes)
@@ -96,6 +106,7 @@ class View(LazyTensor):
 
 
 def strided(base: LazyTensor, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> LazyTensor:
+    """`torch.as_strided`. A contiguous view of a stored tensor is again a stored tensor."""
     if len(shape) != len(strides) or min((offset, *shape, *strides)) < 0:
         raise ValueError("a tensor's shape, strides and offset do not agree")
     if 0 in shape:
@@ -122,7 +133,7 @@ def reshape(tensor: LazyTensor, shape: Sequence[int]) -> LazyTensor:
     return tensor if tuple(shape) == tensor.shape else strided(tensor, shape, contiguous_strides(shape))
 
 
-def narrow(tensor: LazyTensor, axis: int, start: int, length: int) -> LazyTensor:
+def narrow_view(tensor: LazyTensor, axis: int, start: int, length: int) -> LazyTensor:
     if start < 0 or start + length > tensor.shape[axis]:
         raise ValueError(f"[{start}, {start + length}) lies outside axis {axis} of {tensor.shape}")
     base, strides, offset = _layout(tensor)

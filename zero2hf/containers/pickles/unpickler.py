@@ -33,6 +33,8 @@ _Step = tuple[Callable[[Any], None] | None, Callable[[IO[bytes]], Any] | None, A
 
 
 class _Machine:
+    """The pickle machine. Each operation is the method with its name in lower case."""
+
     def __init__(self) -> None:
         self.stack: list[Any] = []
         self.outer: list[list[Any]] = []
@@ -41,7 +43,7 @@ class _Machine:
         self.operations = 0
 
     def run(self, stream: IO[bytes]) -> None:
-        """`pickletools.genops` would take twice as long."""
+        """Perform the operations up to STOP. `pickletools.genops` would take twice as long."""
         steps: dict[bytes, _Step] = {}
         read = stream.read
         for number in range(self.operations, limits.PICKLE_OPERATIONS + 1):
@@ -240,7 +242,7 @@ class _Machine:
 
 
 def _check_nesting(root: Any, checked: Iterable[int] = ()) -> set[int]:
-    """Returns the ids of the containers in `root`. Those with the ids `checked` are not entered."""
+    """Enforce the limits, and return the ids of the containers in `root`. Those in `checked` are not entered."""
     level, seen = [root], {id(root), *checked}
     visits = 0
     for _ in range(limits.NESTING):
@@ -304,7 +306,7 @@ class _Resumed(_Machine):
         raise ValueError("it numbers its memo by counting")
 
 
-class Beginning:
+class ParsedPrefix:
     """The first entries of a pickled dictionary, parsed once for all the pickles that begin with them.
 
     Whatever is unusual raises one of `MALFORMED`. `loads` then has the last word on that pickle.

@@ -21,7 +21,7 @@ _DEFAULT_TIMEOUT = 300.0
 
 
 class PeerLost(Error):
-    pass
+    """Another process died or did not answer."""
 
 
 def _peer_lost(cause: Exception) -> PeerLost:
@@ -39,7 +39,7 @@ def timeout_seconds() -> float:
 
 
 def _first_slurm_host() -> str:
-    """`srun` starts task 0 on the first node, whose name in SLURM need not be one that resolves."""
+    """The address of the node that `srun` starts task 0 on. Its name in SLURM need not resolve."""
     nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST", "localhost")
     first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
     with suppress(OSError, subprocess.SubprocessError):
@@ -66,7 +66,7 @@ def _rendezvous() -> dict[str, Any]:
 
 
 class Group:
-    """All processes make the same calls in the same order, one thread at a time."""
+    """The collectives. All processes make the same calls in the same order, one thread at a time."""
 
     def __init__(self, handle: Any) -> None:
         self._handle = handle
@@ -95,7 +95,7 @@ class Group:
         return [part.numpy().data for part in torch.split(received, sizes.tolist())]
 
     def exchange_objects(self, outgoing: Sequence[Any]) -> list[Any]:
-        """Pickles pass only between the processes of this run. Plans hold closures, hence cloudpickle."""
+        """`exchange` for objects. Plans hold closures, hence cloudpickle; it passes only within this run."""
         pickled = {id(value): value for value in outgoing}
         pickled = {key: cloudpickle.dumps(value) for key, value in pickled.items()}
         return [cloudpickle.loads(data) for data in self.exchange([pickled[id(value)] for value in outgoing])]
@@ -115,7 +115,7 @@ class Group:
 
 @contextmanager
 def joined() -> Iterator[Group]:
-    """In a program that has a process group already, all its processes take part."""
+    """Join the launcher's processes, or those of the program's own process group if it has one."""
     timeout, own = timedelta(seconds=timeout_seconds()), not dist.is_initialized()
     try:
         if own:

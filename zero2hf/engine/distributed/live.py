@@ -18,7 +18,7 @@ _BLOCKS_SERVED = 128  # a process may have to answer all the others at once
 
 
 class MemoryReader(SharingReader):
-    """Used on the caller's thread alone, which keeps copies from a GPU on the caller's stream."""
+    """Reads this process's tensors. It uses only the caller's thread, so copies from a GPU stay on its stream."""
 
     def __init__(self, holders: Mapping[Storage, int], rank: int) -> None:
         super().__init__(1, list(holders))
@@ -53,7 +53,7 @@ def _rounds(tensors: Sequence[LazyTensor], processes: int) -> list[list[Block]]:
 
 
 class Delivery:
-    """Made by all processes at once, each with the tensors that it wants. Who sends what is settled here."""
+    """The plan of who sends what. All processes make one at once, each with the tensors that it wants."""
 
     def __init__(self, tensors: Mapping[str, LazyTensor], group: Group, reader: MemoryReader) -> None:
         self._names, self._tensors = list(tensors), list(tensors.values())
@@ -75,7 +75,7 @@ class Delivery:
         self._reader.receive(self._requests[index], self._group.exchange(answers))
 
     def run(self, device: torch.device) -> Iterator[tuple[str, torch.Tensor] | None]:
-        """First yields `None`: a generator that was never started could not act on being closed."""
+        """Yield each tensor, but first `None`: a generator that was never started cannot act on being closed."""
         done = 0
         try:
             yield None

@@ -9,12 +9,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-import torch
-
 from zero2hf.containers.bundle import read_storage
 from zero2hf.engine.reader import BLOCK_BYTES, Reader
 from zero2hf.errors import CheckpointError
 from zero2hf.tensors import DType, LazyTensor, Read, SourceFile, Storage, Stored, Striped
+from zero2hf.tensors.bits import bits_in, convert
 from zero2hf.tensors.join import Join
 from zero2hf.tensors.lazy import Cast
 from zero2hf.tensors.view import View
@@ -22,15 +21,21 @@ from zero2hf.tensors.view import View
 Narrowing = tuple[DType, DType] | None  # from the storage's dtype to the output's
 
 
+def _narrowed(nbytes: int, narrowing: Narrowing) -> int:
+    return nbytes // narrowing[0].itemsize * narrowing[1].itemsize if narrowing else nbytes
+
+
 class Request(NamedTuple):
-    storage: int  # its number in the job
+    """A range of a storage that one process asks of another."""
+
+    storage: int  # its number in the list that all processes share
     offset: int
     nbytes: int
     narrowing: Narrowing
 
     @property
     def answer_bytes(self) -> int:
-        return self.nbytes // self.narrowing[0].itemsize * self.narrowing[1].itemsize if self.narrowing else self.nbytes
+        return _narrowed(self.nbytes, self.narrowing)
 
 
 def _only_rearranges(tensor: LazyTensor, dtype: DType) -> bool:
@@ -42,7 +47,7 @@ def _only_rearranges(tensor: LazyTensor, dtype: DType) -> bool:
 
 
 def narrowing_of(tensor: LazyTensor) -> Narrowing:
-    """Rounding commutes with moving values about, though not with arithmetic."""
+    """The cast that may be done before the bytes travel: it commutes with moving values, not with arithmetic."""
     if isinstance(tensor, Cast) and tensor.dtype.itemsize < tensor.source.dtype.itemsize:
         return (tensor.source.dtype, tensor.dtype) if _only_rearranges(tensor.source, tensor.source.dtype) else None
     return None
@@ -66,10 +71,6 @@ def _merge(requests: Iterable[Request]) -> Iterator[Request]:
 def _in_blocks(request: Request) -> Iterator[Request]:
     for start in range(0, request.nbytes, BLOCK_BYTES):
         yield request._replace(offset=request.offset + start, nbytes=min(BLOCK_BYTES, request.nbytes - start))
-
-
-def _convert(source: memoryview, source_dtype: DType, target: memoryview, target_dtype: DType) -> None:
-    torch.frombuffer(target, dtype=target_dtype.as_torch).copy_(torch.frombuffer(source, dtype=source_dtype.as_torch))
 
 
 def _end_to_end(requests: Sequence[Request], data: memoryview) -> Iterator[tuple[Request, memoryview]]:
@@ -105,6 +106,7 @@ class SharingReader(Reader, ABC):
     def _read_own(self, storage: Storage, offset: int, out: memoryview) -> None: ...
 
     def requests(self, reads: Iterable[tuple[Read, Narrowing]], processes: int) -> list[list[Request]]:
+        """What to ask of each process for `reads`."""
         wanted: list[list[Request]] = [[] for _ in range(processes)]
         for read, narrowing in reads:
             for storage in (storage for storage in read.storages if not self.sees(storage)):
@@ -122,12 +124,13 @@ class SharingReader(Reader, ABC):
     def answer(self, request: Request, out: memoryview) -> None:
         read = Read((self._storages[request.storage],), request.offset, request.nbytes)
         if request.narrowing:
-            _convert(self.read(read), request.narrowing[0], out, request.narrowing[1])
+            wide, narrow = request.narrowing
+            convert(bits_in(self.read(read), wide), wide, bits_in(out, narrow), narrow, has_torch=True)
         else:
             self.read(read, out)
 
     def receive(self, requests: Sequence[list[Request]], answers: Sequence[memoryview]) -> None:
-        """They replace those of the last round."""
+        """Keep this round's answers in place of the last."""
         self._received = {}
         for request, data in (part for pair in zip(requests, answers, strict=True) for part in _end_to_end(*pair)):
             offsets, buffers = self._received.setdefault((self._storages[request.storage], request.narrowing), ([], []))
@@ -141,29 +144,30 @@ class SharingReader(Reader, ABC):
         narrowing = self.block.narrowing
         offsets, buffers = self._received[storage, narrowing]
         index = bisect_right(offsets, offset) - 1
-        start = Request(0, 0, offset - offsets[index], narrowing).answer_bytes
-        data = buffers[index][start : start + Request(0, 0, len(out), narrowing).answer_bytes]
+        start = _narrowed(offset - offsets[index], narrowing)
+        data = buffers[index][start : start + _narrowed(len(out), narrowing)]
         if narrowing:  # widening is exact, so rounding it again changes nothing
-            _convert(data, narrowing[1], out, narrowing[0])
+            wide, narrow = narrowing
+            convert(bits_in(data, narrow), narrow, bits_in(out, wide), wide, has_torch=True)
         else:
             out[:] = data
 
 
 class NodeReader(SharingReader):
-    """Sees the files on its node's disks."""
+    """Reads the files on this node's disks. `local` gives each source as this node sees it."""
 
     def __init__(
         self,
         threads: int,
         storages: Sequence[Storage],
-        twins: Mapping[SourceFile, SourceFile],
+        local: Mapping[SourceFile, SourceFile],
         holders: Mapping[SourceFile, int | None],
     ) -> None:
         super().__init__(threads, storages)
-        self._twins, self._holders = twins, holders
+        self._own_files, self._holders = local, holders
 
     def sees(self, storage: Storage) -> bool:
-        return storage.file in self._twins
+        return storage.file in self._own_files
 
     def _holder_of(self, storage: Storage) -> int:
         if (holder := self._holders[storage.file]) is None:
@@ -171,5 +175,5 @@ class NodeReader(SharingReader):
         return holder
 
     def _read_own(self, storage: Storage, offset: int, out: memoryview) -> None:
-        read_storage(self._twins[storage.file], storage, offset, out, self._descriptors.read_into)
+        read_storage(self._own_files[storage.file], storage, offset, out, self._descriptors.read_into)
         self._record(storage, offset, out)

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import socket
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from zero2hf.containers.layout import FileLayout
+from zero2hf.engine.blocks import storages_of
 from zero2hf.engine.distributed.group import Group, PeerLost, joined, timeout_seconds
-from zero2hf.engine.distributed.rounds import Job, Share, shareable, write_share
-from zero2hf.engine.progress import Advance
-from zero2hf.engine.reader import Reader
+from zero2hf.engine.distributed.rounds import WriteOrder, shareable, write_in_rounds
 from zero2hf.engine.values import FiniteCheck
-from zero2hf.engine.writer import FileWriter
+from zero2hf.engine.writer import FileWriter, WriteFiles, write_files
 from zero2hf.errors import Error
 from zero2hf.filesystems.base import mounted
 from zero2hf.filesystems.files import children_of, is_file, source_file
@@ -38,13 +36,15 @@ class Team:
         self._group, self._folders, self._threads = group, folders, threads
         self._lock = threading.Lock()
         self.remote_folders: list[Path] = []
+        self.write_files: WriteFiles = partial(write_files, fill=self._fill)
 
-    def _order(self, *order: Any) -> None:
-        self._group.broadcast(order, self._group.rank)
+    def _tell(self, *message: Any) -> None:
+        self._group.broadcast(message, self._group.rank)
 
     def ask(self, rank: int, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call `function` in the process `rank`."""
         with self._lock:
-            self._order("call", rank, function, arguments)
+            self._tell("call", rank, function, arguments)
             answer = self._group.exchange_objects([None] * self._group.size)[rank]
         if isinstance(answer, OSError):
             raise answer
@@ -52,18 +52,18 @@ class Team:
 
     def dismiss(self, outcome: Any) -> None:
         with self._lock, suppress(PeerLost):  # the outcome stands, whoever is left to hear of it
-            self._order("end", outcome)
+            self._tell("end", outcome)
 
     @contextmanager
     def keeping_alive(self) -> Iterator[None]:
-        """Planning may outlast the timeout, as when a base model is downloaded."""
+        """Send heartbeats, since planning may outlast the timeout, as when a base model is downloaded."""
         done = threading.Event()
 
         def reassure() -> None:
             with suppress(PeerLost):
                 while not done.wait(timeout_seconds() / 4):
                     with self._lock:
-                        self._order("wait")
+                        self._tell("wait")
 
         thread = threading.Thread(target=reassure, name="zero2hf-heartbeat")
         thread.start()
@@ -73,32 +73,29 @@ class Team:
             done.set()
             thread.join()
 
-    def write_files(
-        self,
-        files: Mapping[Path, FileLayout],
-        reader: Reader,
-        finite: FiniteCheck,
-        advance: Advance,
-        checksum: bool = False,
-    ) -> dict[Path, int]:
-        """`engine.writer.write_files`, with the same bytes as a result."""
-        FileWriter(files, reader, finite, advance).create()
-        job = Job.of(files, finite, checksum)
+    def _fill(self, writer: FileWriter) -> dict[Path, int]:
+        """`FileWriter.fill` by all processes, with the same bytes as a result."""
+        reader, finite = writer.reader, writer.finite
+        rules = FiniteCheck(finite.buffers, finite.tolerate)
+        order = WriteOrder(writer.files, storages_of(writer.tensors), rules, writer.checksum)
         with self._lock:
-            self._order("write", job)
-            shares: list[Share] = write_share(self._group, job, self._group.rank, self._folders, self._threads, advance)
-        for share in shares:
-            finite.found |= share.nonfinite
-            for number, runs in share.runs.items():
-                reader.absorb(job.storages[number], runs)
-        if error := next((share.error for share in shares if share.error), None):
+            self._tell("write", order)
+            reports = write_in_rounds(
+                self._group, order, self._group.rank, self._folders, self._threads, writer.advance
+            )
+        for report in reports:
+            finite.found |= report.nonfinite
+            for number, runs in report.runs.items():
+                reader.absorb(order.storages[number], runs)
+        if error := next((report.error for report in reports if report.error), None):
             raise error
         # This also reads what no block needed of each storage.
-        reader.check([storage for storage in job.storages if storage.crc is not None])
-        return {path: crc for share in shares for path, crc in share.crcs.items()}
+        reader.check([storage for storage in order.storages if storage.crc is not None])
+        return {path: crc for report in reports for path, crc in report.crcs.items()}
 
 
 def _follow(group: Group, leader: int, folders: Sequence[Path], threads: int) -> Any:
+    """Obey the leader until it ends the run."""
     while True:
         kind, *details = group.broadcast(None, leader)
         if kind == "call":
@@ -110,7 +107,7 @@ def _follow(group: Group, leader: int, folders: Sequence[Path], threads: int) ->
                 answers[leader] = error
             group.exchange_objects(answers)
         elif kind == "write":
-            write_share(group, details[0], leader, folders, threads, lambda nbytes: None)
+            write_in_rounds(group, details[0], leader, folders, threads, lambda nbytes: None)
         elif kind == "end":
             if isinstance(details[0], Error):
                 raise details[0]
@@ -118,7 +115,7 @@ def _follow(group: Group, leader: int, folders: Sequence[Path], threads: int) ->
 
 
 def _peers(team: Team, leader: int, views: Sequence[tuple[str, dict[Path, _Stamps]]]) -> dict[str, PeerFileSystem]:
-    """On a shared file system all see the same files, and there is nothing to mount."""
+    """The file systems to mount for files that only other processes see. On shared storage there are none."""
     seen = {item for stamps in views[leader][1].values() for item in stamps.items()}
     peers = {}
     for rank, (host, folders) in enumerate(views):
@@ -131,7 +128,7 @@ def _peers(team: Team, leader: int, views: Sequence[tuple[str, dict[Path, _Stamp
 
 
 def run_together(lead: Callable[[Team], Result], survey: Callable[[], tuple[list[Path], int]], threads: int) -> Result:
-    """Call this in every process. One runs `lead`, and all return its result or raise its error.
+    """Run `lead` in one of the processes that call this. All return its result or raise its error.
 
     `survey` gives the folders of source files that this process sees, and how fit it is to lead.
     """
@@ -141,14 +138,14 @@ def run_together(lead: Callable[[Team], Result], survey: Callable[[], tuple[list
             view = {folder: _stamps(folder) for folder in folders}
         except (Error, OSError):  # it can still write; and if no process sees anything, the leader says why
             folders, fitness, view = [], -1, {}
-        reports = group.gather((fitness, socket.gethostname(), view))
-        leader = max(range(group.size), key=lambda rank: reports[rank][0])
+        surveys = group.gather((fitness, socket.gethostname(), view))
+        leader = max(range(group.size), key=lambda rank: surveys[rank][0])
         if group.rank != leader:
             result: Result = _follow(group, leader, folders, threads)
             return result
         team = Team(group, folders, threads)
         try:
-            with team.keeping_alive(), mounted(_peers(team, leader, [report[1:] for report in reports])):
+            with team.keeping_alive(), mounted(_peers(team, leader, [each[1:] for each in surveys])):
                 result = lead(team)
         except Exception as error:
             team.dismiss(shareable(error))

@@ -1,4 +1,4 @@
-"""Tensor parallelism: each part is a whole checkpoint of local shards."""
+"""Tensor parallelism: each model-parallel rank saves a whole checkpoint of its local shards."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _Replicas = list[tuple[LazyTensor, LazyTensor]]  # the values that are exported,
 
 
 def _unescape(pattern: str) -> str:
-    """The patterns are escaped names. Running them as expressions would let a file stall the reader."""
+    """The name that a pattern escapes. Running it as an expression would let a file stall the reader."""
     return re.sub(r"\\(.)", r"\1", pattern.removeprefix("^").removesuffix("$"))
 
 
@@ -69,6 +69,7 @@ def _by_map(entry: Any, shards: Sequence[LazyTensor], replicas: _Replicas) -> La
 def _by_shape(
     name: str, shards: Sequence[LazyTensor], shape_of: ShapeOf, model: ModelState, replicas: _Replicas
 ) -> LazyTensor:
+    """Join the shards on the axis that gives the model's shape."""
     whole = shape_of(name)
     problem = "there is no model to compare shapes with. Pass --config"
     if whole is not None:
@@ -77,8 +78,11 @@ def _by_shape(
             return shards[0]
         problem = f"the model's shape {whole} does not settle it. Check --config"
         for axis in range(len(whole)):
-            rest = (whole[:axis], whole[axis + 1 :])
-            alike = all(len(s.shape) == len(whole) and (s.shape[:axis], s.shape[axis + 1 :]) == rest for s in shards)
+            before, after = whole[:axis], whole[axis + 1 :]
+            alike = all(
+                len(shard.shape) == len(whole) and shard.shape == (*before, shard.shape[axis], *after)
+                for shard in shards
+            )
             if alike and sum(shard.shape[axis] for shard in shards) == whole[axis]:
                 if not _FUSED.search(name):
                     return join(shards, axis)
@@ -87,7 +91,7 @@ def _by_shape(
 
 
 def _are_equal(first: LazyTensor, other: LazyTensor, reader: Reader) -> bool:
-    """Where CRCs guard against damage, a sample is enough to show drift."""
+    """Compare two replicas. Where CRCs guard against damage, a sample is enough to show drift."""
     if first.shape != other.shape or not first.numel:
         return first.shape == other.shape
     if any(storage.crc is None for storage in storages_of([first, other])):
@@ -97,7 +101,7 @@ def _are_equal(first: LazyTensor, other: LazyTensor, reader: Reader) -> bool:
 
 
 def _require_equal_replicas(replicas: Mapping[str, _Replicas], weights: Weights, model: ModelState) -> None:
-    """They are compared in the dtype that training computed with."""
+    """Refuse replicas that differ in the dtype that training computed with."""
     differing: dict[str, list[LazyTensor]] = {}
     with Reader(checksums=False) as reader:
         for name, pairs in replicas.items():
@@ -116,7 +120,7 @@ def _require_equal_replicas(replicas: Mapping[str, _Replicas], weights: Weights,
 
 
 def join_parts(parts: Sequence[Weights], model: ModelState, shape_of: ShapeOf | None, by_value: bool) -> Weights:
-    """Without `shape_of`, a tensor whose cut is not recorded is reported as the first rank's shard."""
+    """Whole tensors from each rank's shards. Without `shape_of`, an unrecorded cut gives the first rank's shard."""
     with blaming(model.file.path):
         info = as_mapping(model.root.get("universal_checkpoint_info"))
         entries = as_named(as_mapping(info.get("affine_map")).get("params"))

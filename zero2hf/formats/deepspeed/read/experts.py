@@ -13,6 +13,7 @@ from zero2hf.containers.torch_records import is_tensor
 from zero2hf.core.checkpoint import Weights
 from zero2hf.errors import CheckpointError
 from zero2hf.filesystems.files import blaming, damaged
+from zero2hf.formats.deepspeed.read.partitions import RankSlice
 from zero2hf.formats.deepspeed.read.rank_files import FileKind
 from zero2hf.formats.deepspeed.read.rank_set import RankSet
 from zero2hf.formats.deepspeed.read.states import ModelState
@@ -23,14 +24,14 @@ _STACKED = re.compile(r"(.*)\.experts\.w[123]")
 
 
 @dataclass(frozen=True)
-class _Block:
+class _MoeBlock:
     """An MoE block that AutoEP replaced."""
 
     placement: list[list[int]]  # the global experts of each expert rank
     rank: int  # of the file that says so
 
 
-def _read_blocks(model: ModelState) -> dict[str, _Block]:
+def _read_blocks(model: ModelState) -> dict[str, _MoeBlock]:
     blocks = {}
     with blaming(model.file.path):
         for layer in map(as_mapping, as_list(model.root.get("ds_autoep_layers"))):
@@ -44,7 +45,7 @@ def _read_blocks(model: ModelState) -> dict[str, _Block]:
                 raise ValueError("it does not place each expert on exactly one rank")
             if not isinstance(layer["module_path"], str):
                 raise ValueError("an MoE block has no name")
-            blocks[layer["module_path"]] = _Block(placement, as_int(layer.get("ep_rank", 0)))
+            blocks[layer["module_path"]] = _MoeBlock(placement, as_int(layer.get("ep_rank", 0)))
     return blocks
 
 
@@ -59,7 +60,7 @@ class Experts:
         for name in self.copies:
             if match := _NUMBERED.fullmatch(name):
                 self._totals[match[1]] = max(self._totals.get(match[1], 0), int(match[2]) + 1)
-        self._spread: dict[str, int] = {}  # how many expert ranks share each DeepSpeed-MoE layer
+        self._ep_sizes: dict[str, int] = {}  # how many expert ranks share each DeepSpeed-MoE layer
 
     def _read_copies(self, save: RankSet) -> dict[str, LazyTensor]:
         """The experts' 16-bit values, which lie in a file each under their global numbers."""
@@ -68,8 +69,9 @@ class Experts:
             counts = [] if self._rank_models else list(map(as_int, as_list(self._model.root.get("num_experts"))))
         present = {(slot.layer, slot.expert) for slot in slots}
         for layer, count in enumerate(counts):
-            if absent := next(((expert,) for expert in range(count) if (layer, expert) not in present), None):
-                raise save.listing.missing(f"layer_{layer}_expert_{absent[0]}_mp_rank_00_model_states.pt")
+            for expert in range(count):
+                if (layer, expert) not in present:
+                    raise save.listing.missing(f"layer_{layer}_expert_{expert}_mp_rank_00_model_states.pt")
         copies: dict[str, LazyTensor] = {}
         rows: dict[str, list[LazyTensor]] = {}
         for slot in slots:
@@ -84,7 +86,7 @@ class Experts:
         with blaming(self._model.file.path):
             return copies | {name: stack(experts) for name, experts in rows.items()}
 
-    def _block_of(self, name: str) -> _Block | None:
+    def _block_of(self, name: str) -> _MoeBlock | None:
         match = _STACKED.fullmatch(name)
         return self.blocks.get(match[1]) if match else None
 
@@ -95,9 +97,9 @@ class Experts:
     def _expert_ranks(self) -> list[dict[str, int]]:
         """For each rank at stage 3, which expert rank it says it is in each block."""
         distinct = {id(model.root): model for model in self._rank_models}
-        said = {
-            key: {path: block.rank for path, block in _read_blocks(model).items()} for key, model in distinct.items()
-        }
+        said = {}
+        for key, model in distinct.items():
+            said[key] = {path: block.rank for path, block in _read_blocks(model).items()}
         return [said[id(model.root)] for model in self._rank_models]
 
     def holders(self, shapes: Mapping[str, Shape], count: int | None, ranks: int) -> list[Sequence[int]]:
@@ -106,40 +108,44 @@ class Experts:
         block = self._block_of(name)
         if block and self._rank_models:
             path = name.rpartition(".experts.")[0]
-            places = [said.get(path, block.rank) for said in self._expert_ranks]
-            holders = [[r for r in range(ranks) if places[r] == place] for place in range(len(block.placement))]
+            claims = [said.get(path, block.rank) for said in self._expert_ranks]
+            holders = [[rank for rank in range(ranks) if claims[rank] == each] for each in range(len(block.placement))]
             if not all(holders):
                 raise damaged(self._model.file.path, f"no rank claims some of the experts of {path}")
             return list(holders)
         if count in (None, ranks):
             return [range(ranks)]
-        if not count or ranks % count or not all(self._block_of(n) or _NUMBERED.fullmatch(n) for n in shapes):
+        are_experts = all(self._block_of(each) or _NUMBERED.fullmatch(each) for each in shapes)
+        if not count or ranks % count or not are_experts:
             raise CheckpointError(
                 f"{self._model.file.path}: {name} is partitioned over {count} of {ranks} ranks in a way that is "
                 "not supported. Pass --weights module to use the 16-bit copy."
             )
-        spread = ranks // count
-        self._spread |= {match[1]: spread for match in map(_NUMBERED.fullmatch, shapes) if match}
+        ep_size = ranks // count
+        self._ep_sizes |= {match[1]: ep_size for match in map(_NUMBERED.fullmatch, shapes) if match}
         if self._model.setting("use_data_before_expert_parallelism"):
-            return [range(place * count, (place + 1) * count) for place in range(spread)]
-        return [range(place, ranks, spread) for place in range(spread)]
+            return [range(expert_rank * count, (expert_rank + 1) * count) for expert_rank in range(ep_size)]
+        return [range(expert_rank, ranks, ep_size) for expert_rank in range(ep_size)]
 
-    def _global_name(self, name: str, place: int) -> str:
+    def _global_name(self, name: str, expert_rank: int) -> str:
         match = _NUMBERED.fullmatch(name)
-        if not match or not place:
+        if not match or not expert_rank:
             return name
-        return f"{match[1]}{place * self._totals[match[1]] // self._spread[match[1]] + int(match[2])}{match[3]}"
+        layer, local, leaf = match.groups()
+        first = expert_rank * self._totals[layer] // self._ep_sizes[layer]
+        return f"{layer}{first + int(local)}{leaf}"
 
-    def place(
-        self, name: str, shape: Shape, place: int, start: int, values: LazyTensor
+    def locate(
+        self, name: str, shape: Shape, expert_rank: int, held: RankSlice
     ) -> Iterator[tuple[str, int, LazyTensor]]:
-        """Where a run of an expert rank's tensor lies in the whole model: name, offset and values."""
+        """Where a slice of an expert rank's tensor lies in the whole model: name, offset and values."""
+        _, start, values = held
         block = self._block_of(name)
         if block is None:
-            yield self._global_name(name, place), start, values
+            yield self._global_name(name, expert_rank), start, values
             return
         size = math.prod(shape[1:])
-        for local, expert in enumerate(block.placement[place]):
+        for local, expert in enumerate(block.placement[expert_rank]):
             low, high = max(start, local * size), min(start + values.numel, (local + 1) * size)
             if low < high:
                 yield name, (expert - local) * size + low, narrow(values, 0, low - start, high - low)
@@ -155,7 +161,9 @@ class Experts:
                 rows = sorted(range(len(order)), key=order.__getitem__)
                 united[name] = take(join([share[name] for share in shares]), 0, rows)
             else:
-                united |= {self._global_name(name, place): share[name] for place, share in enumerate(shares)}
+                united |= {
+                    self._global_name(name, expert_rank): share[name] for expert_rank, share in enumerate(shares)
+                }
         return united
 
     def local_copies(self, expert_rank: int) -> dict[str, LazyTensor]:
@@ -177,7 +185,7 @@ class Experts:
         return united
 
     def router_aliases(self, names: Sequence[str]) -> dict[str, str]:
-        """AutoEP registers its router under the original's name too, and records that nowhere."""
+        """The second names of AutoEP's routers: it registers each under the original's name too, unrecorded."""
         known = set(names)
         aliases = {}
         for name in names:

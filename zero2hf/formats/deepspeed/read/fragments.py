@@ -64,7 +64,7 @@ def _in_batches(records: dict[str, TensorRecord]) -> Iterator[dict[str, TensorRe
 
 
 def _read_bundled(models: Sequence[ModelState], experts: Experts, threads: int) -> dict[str, LazyTensor]:
-    """With bundles, the work for each fragment of each rank is a few machine words rather than a few objects."""
+    """The fragments that fit into bundles, where each costs a few machine words rather than a few objects."""
     batches = list(_in_batches(_plain_records(models, experts)))
     members = [[STORAGE_FOLDER + record.key for record in batch.values()] for batch in batches]
     edges = [edges_of(map(_nbytes, batch.values())) for batch in batches]
@@ -86,7 +86,7 @@ def _read_bundled(models: Sequence[ModelState], experts: Experts, threads: int) 
 
 
 def _is_whole(name: str, shape: Shape, models: Sequence[ModelState]) -> bool:
-    """As a parameter is that was added after the model was partitioned, or one without elements."""
+    """Whether every rank holds all of a parameter: one that was added after partitioning, or is empty."""
     found = []
     for model in _distinct(models):
         with blaming(model.file.path):
@@ -109,6 +109,7 @@ def _read_one(name: str, models: Sequence[ModelState], experts: Experts) -> dict
 
 
 def read_fragments(models: Sequence[ModelState], experts: Experts, threads: int) -> dict[str, LazyTensor]:
+    """The frozen parameters, whole, from the model files of all ranks."""
     many = all(model.file.is_unlisted for model in models)
     bundled = _read_bundled(models, experts, threads) if many else {}
     tensors: dict[str, LazyTensor] = {}

@@ -65,7 +65,7 @@ class Module:
         )
 
     def _aliases(self, owners: Collection[str], partitioned: bool) -> dict[str, str]:
-        """Equal records are the better witness: `shared_params` misses some ties and invents others."""
+        """The first name of each tied name. Equal records decide: `shared_params` misses ties and invents some."""
         groups: dict[Hashable, list[str]] = {}
         for name, identity in self.identities.items():
             groups.setdefault(identity, []).append(name)
@@ -76,7 +76,8 @@ class Module:
                 aliases |= {name: firsts[0] for name in names if name != firsts[0]}
         for alias, first in self.shared.items():
             mine, theirs = self.tensors.get(alias), self.tensors.get(first)
-            plausible = partitioned or not mine or (mine.numel and (not theirs or theirs.shape == mine.shape))
+            fits = mine and mine.numel and (not theirs or theirs.shape == mine.shape)
+            plausible = partitioned or not mine or fits
             if alias not in owners and plausible and aliases.get(first, first) != alias:
                 aliases[alias] = first
         for alias in aliases:
@@ -91,7 +92,7 @@ class Module:
         trained: Collection[str] | None,
         partitioned: bool,
     ) -> Weights:
-        """`trained` is `None` where the files do not say which parameters were."""
+        """Every name's values and role. `trained` is `None` where the files do not say which parameters were."""
         aliases = self._aliases({*masters, *frozen, *(trained or ()), *self.buffers}, partitioned)
         stand_ins = {first: self.tensors[alias] for alias, first in aliases.items() if alias in self.tensors}
 
@@ -110,7 +111,7 @@ class Module:
                 return Weight(saved, Role.BUFFER, saved.dtype)
             # A first name that is missing from the state dict was excluded for being frozen.
             was_trained = name in self.tensors if trained is None else name in trained
-            hollow = partitioned and saved.shape in {(0,), placeholder} & {(0,), (1,)}
+            hollow = partitioned and (saved.shape == (0,) or saved.shape == placeholder == (1,))
             return Weight(None if hollow else saved, Role.TRAINED if was_trained else Role.FROZEN, saved.dtype)
 
         weights: Weights = {}

@@ -12,7 +12,7 @@ from zero2hf.containers.pickles.records import Instance, as_mapping, is_mapping
 from zero2hf.containers.torch_file import STORAGE_FOLDER, TorchFile, persistent_ids
 from zero2hf.containers.torch_records import storage_reference
 from zero2hf.filesystems.files import blaming, is_dir, list_folder, source_file
-from zero2hf.formats.deepspeed.read.rank_files import FileKind, Slot
+from zero2hf.formats.deepspeed.read.rank_files import UNIVERSAL_FOLDER, FileKind, Slot
 from zero2hf.formats.deepspeed.read.states import MOMENTS_KEYS, SWAP_FOLDER, ModelState
 
 MASTERS, MOMENTS, COPIES = "masters", "moments", "copies"
@@ -30,9 +30,8 @@ def without_moments(file: TorchFile) -> Any | None:
     with blaming(file.path):
         root = as_mapping(file.root)
         state = as_mapping(root["optimizer_state_dict"])
-        filled = [
-            key for key in MOMENTS_KEYS if (as_mapping(state[key]) if is_mapping(state.get(key)) else state.get(key))
-        ]
+        containers = {key: state.get(key) for key in MOMENTS_KEYS}
+        filled = [key for key, value in containers.items() if (as_mapping(value) if is_mapping(value) else value)]
         emptied: dict[str, Any] = {
             key: [] if isinstance(state[key], list) else _with_entries(state[key], {}) for key in filled
         }
@@ -50,10 +49,9 @@ def storage_keys(file: TorchFile, root: Any) -> dict[str, Any]:
 
 
 def files_below(tag: Path) -> list[Path]:
-    """Those in a tag's subfolders: a universal checkpoint's tensors, or what was offloaded to NVMe."""
-    folders = [
-        tag / top / name for top in ("zero", SWAP_FOLDER) if is_dir(tag / top) for name in list_folder(tag / top)
-    ]
+    """The files in a tag's subfolders: a universal checkpoint's tensors, or what was offloaded to NVMe."""
+    tops = filter(is_dir, (tag / UNIVERSAL_FOLDER, tag / SWAP_FOLDER))
+    folders = [top / name for top in tops for name in list_folder(top)]
     return [folder / name for folder in folders if is_dir(folder) for name in list_folder(folder)]
 
 
@@ -62,6 +60,7 @@ def is_moment_file(path: Path) -> bool:
 
 
 def bytes_by_use(files: Iterable[tuple[Slot, TorchFile]], tag: Path) -> dict[str, int]:
+    """How many bytes of a tag are masters, moments and 16-bit copies."""
     sizes = Counter(dict.fromkeys((MASTERS, MOMENTS, COPIES), 0))
     copies: dict[Hashable, int] = {}
 
@@ -72,9 +71,11 @@ def bytes_by_use(files: Iterable[tuple[Slot, TorchFile]], tag: Path) -> dict[str
         root = as_mapping(file.root) if is_mapping(file.root) else {}
         state = root.get("optimizer_state_dict" if slot.kind is FileKind.OPTIMIZER else "optimizer")
         if file.is_unlisted and state is None:  # one rank speaks for all that describe the same tensors
-            if (kinship := ModelState.kinship(file)) not in copies:
-                copies[kinship] = sum(p[1] for name, p in file.places().items() if name.startswith(STORAGE_FOLDER))
-            sizes[COPIES] += copies[kinship]
+            if (parameters_id := ModelState.parameters_id(file)) not in copies:
+                copies[parameters_id] = sum(
+                    p[1] for name, p in file.places().items() if name.startswith(STORAGE_FOLDER)
+                )
+            sizes[COPIES] += copies[parameters_id]
             continue
         entries = as_mapping(state) if is_mapping(state) else {}
         in_optimizer = total(file, state)

@@ -9,13 +9,17 @@ from typing import NamedTuple
 from zero2hf.tensors import Constant, LazyTensor, Shape, Stored, Striped, join, narrow, reshape
 
 
-class Piece(NamedTuple):
+class RankSlice(NamedTuple):
+    """The run of a parameter that one rank holds."""
+
     rank: int
     start: int  # in the parameter
     values: LazyTensor
 
 
 class WrongLength(ValueError):
+    """A rank's flat tensor does not fit the parameters' shapes."""
+
     def __init__(self, rank: int, found: int, expected: int) -> None:
         super().__init__(f"it holds {found:,} elements where the parameters' shapes call for {expected:,}")
         self.rank = rank
@@ -31,7 +35,7 @@ def _flat(tensor: LazyTensor) -> LazyTensor:
 
 def split_end_to_end(
     flats: Sequence[LazyTensor], shapes: Mapping[str, Shape], paddings: Sequence[int] = ()
-) -> Iterator[tuple[str, list[Piece]]]:
+) -> Iterator[tuple[str, list[RankSlice]]]:
     """Stages 1 and 2: the parameters lie end to end, and the ranks share that run in equal, even parts."""
     sizes = [math.prod(shape) for shape in shapes.values()]
     paddings = paddings or [0] * len(sizes)
@@ -44,19 +48,21 @@ def split_end_to_end(
     flats = [_flat(flat) for flat in flats]
     first = 0
     for name, size, padding in zip(shapes, sizes, paddings, strict=True):
-        pieces = []
+        slices = []
         for rank in range(first // share, _ceil_div(first + size, share)) if size else ():
             low, high = max(first, rank * share), min(first + size, (rank + 1) * share)
-            pieces.append(Piece(rank, low - first, narrow(flats[rank], 0, low - rank * share, high - low)))
-        yield name, pieces
+            slices.append(RankSlice(rank, low - first, narrow(flats[rank], 0, low - rank * share, high - low)))
+        yield name, slices
         first += size + padding
 
 
-def assemble(pieces: Sequence[Piece], shape: Shape, like: LazyTensor) -> LazyTensor:
-    return reshape(join([piece.values for piece in pieces]), shape) if pieces else Constant(like.dtype, shape)
+def assemble(slices: Sequence[RankSlice], shape: Shape, like: LazyTensor) -> LazyTensor:
+    """A parameter from its slices. One without elements takes the dtype of `like`."""
+    return reshape(join([each.values for each in slices]), shape) if slices else Constant(like.dtype, shape)
 
 
 def striped_length(shapes: Mapping[str, Shape], ranks: int) -> int:
+    """The length of each rank's flat tensor at stage 3."""
     return sum(_ceil_div(math.prod(shape), ranks) for shape in shapes.values())
 
 

@@ -19,7 +19,7 @@ UNIVERSAL_FOLDER = "zero"
 
 
 class FileKind(Enum):
-    """`rank` is data-parallel, `part` counts tensor and pipeline ranks, `layer` and `expert` what they say."""
+    """The names of the files. `rank` is data-parallel, `part` counts tensor and pipeline ranks."""
 
     MODEL = r"mp_rank_(?P<part>\d+)_model_states"
     RANK_MODEL = r"zero_pp_rank_(?P<rank>\d+)_mp_rank_(?P<part>\d+)_model_states"
@@ -33,7 +33,7 @@ _BY_RANK = (FileKind.RANK_MODEL, FileKind.OPTIMIZER, FileKind.EXPERT_OPTIMIZER)
 
 
 class Slot(NamedTuple):
-    """A file's place in a checkpoint."""
+    """Which of a tag's files one is."""
 
     kind: FileKind
     part: int = 0
@@ -43,6 +43,7 @@ class Slot(NamedTuple):
 
 
 def slot_of(stem: str) -> Slot | None:
+    """The slot that a file's name, less `.pt`, stands for."""
     for kind in FileKind:
         if len(stem) < 256 and (match := re.fullmatch(kind.value, stem, re.ASCII)):
             return Slot(kind, **{key: int(text) for key, text in match.groupdict().items() if text})
@@ -72,6 +73,8 @@ def _is_ulysses(found: Sequence[tuple[Slot, Path]]) -> bool:
 
 @dataclass(frozen=True)
 class RankFiles:
+    """The files of one tag by their names alone, from its folder and those of other nodes."""
+
     folders: Sequence[Path]
     paths: dict[Slot, list[Path]]  # several where folders overlap
     ulysses: bool = False  # every slot's `part` is then 0, whatever its file's name says

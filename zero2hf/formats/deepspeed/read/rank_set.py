@@ -37,7 +37,7 @@ def _content(file: TorchFile) -> Hashable:
 
 
 class RankSet:
-    """Given a list of `faults`, it adds to that and carries on with the files that are sound."""
+    """The parsed files of one tag. Given a list of `faults`, it adds to that and goes on with the sound ones."""
 
     def __init__(self, listing: RankFiles, threads: int, faults: list[CheckpointError] | None = None) -> None:
         self.listing, self._faults, self._cache = listing, faults, PickleCache()
@@ -76,6 +76,7 @@ class RankSet:
             self._faults.append(fault)
 
     def _read_slot(self, slot: Slot) -> list[TorchFile]:
+        """The file of a slot, from each folder that has it."""
         files, repeats = [], slot.kind is FileKind.RANK_MODEL
         for path in self.listing.paths[slot]:
             with self._checking():
@@ -134,6 +135,7 @@ class RankSet:
         return self._models[part]
 
     def count_ranks(self, part: int) -> int:
+        """How many data-parallel ranks most files say that there are."""
         if self._optimizers:
             claims = Counter(max(state.partition_counts) for state in self._optimizers.values())
             return claims.most_common(1)[0][0]
@@ -151,15 +153,16 @@ class RankSet:
         """Stage 3's model files. What ranks have in common is interpreted once."""
         files = [self.files[slot] for slot in self.listing.require(FileKind.RANK_MODEL, part, self.count_ranks(part))]
         first = self.model(part)
-        distinct, keys = {ModelState.kinship(first.file): first}, list(map(ModelState.kinship, files))
-        for key, file in zip(keys, files, strict=True):
+        distinct = {ModelState.parameters_id(first.file): first}
+        keyed = [(ModelState.parameters_id(file), file) for file in files]
+        for key, file in keyed:
             if key not in distinct:
                 distinct[key] = ModelState(file)
         if len(distinct) > 1:
-            outlines = {key: hash(repr((state.groups, state.frozen_shapes))) for key, state in distinct.items()}
-            said = ((file.path, outlines[key]) for key, file in zip(keys, files, strict=True))
+            digests = {key: hash(repr((state.groups, state.frozen_shapes))) for key, state in distinct.items()}
+            said = ((file.path, digests[key]) for key, file in keyed)
             require_agreement("the names and shapes of the parameters", said, show=False)
-        return [distinct[key].in_file(file) for key, file in zip(keys, files, strict=True)]
+        return [distinct[key].in_file(file) for key, file in keyed]
 
 
 def open_rank_set(listing: RankFiles, threads: int, use_masters: bool = True) -> RankSet:

@@ -16,19 +16,20 @@ from zero2hf.formats.deepspeed.read.consistency import require_same_step
 from zero2hf.formats.deepspeed.read.copies import AsTrained, Probe, check_copies
 from zero2hf.formats.deepspeed.read.experts import Experts, undo_autoep
 from zero2hf.formats.deepspeed.read.fragments import read_fragments
-from zero2hf.formats.deepspeed.read.masters import Masters, read_masters
+from zero2hf.formats.deepspeed.read.masters import Masters, read_masters, read_universal
 from zero2hf.formats.deepspeed.read.module import Module
 from zero2hf.formats.deepspeed.read.rank_files import UNIVERSAL_FOLDER, FileKind
 from zero2hf.formats.deepspeed.read.rank_set import RankSet
 from zero2hf.formats.deepspeed.read.stage0 import name_masters, optimized_shapes
 from zero2hf.formats.deepspeed.read.states import ModelState
-from zero2hf.formats.deepspeed.read.universal import read_universal
 from zero2hf.notes import Notes
 from zero2hf.tensors import FLOAT32, DType, LazyTensor
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeepSpeedCheckpoint(Checkpoint):
+    """A checkpoint, with what only DeepSpeed's reports and checks need."""
+
     format: str
     release: str | None
     stage: int
@@ -45,7 +46,7 @@ class DeepSpeedCheckpoint(Checkpoint):
 
 
 class DeepSpeedReader:
-    """Makes sense of the files of one save."""
+    """Turns the files of one save into a `DeepSpeedCheckpoint`."""
 
     def __init__(self, location: Location, save: RankSet, threads: int, notes: Notes) -> None:
         self.location, self._threads, self._notes = location, threads, notes
@@ -80,7 +81,7 @@ class DeepSpeedReader:
         by_value: bool = True,
         cross_check: bool = False,
     ) -> DeepSpeedCheckpoint:
-        """Without `by_value` no weight is read, so masters that only their values identify stay unused.
+        """The whole tensors. Without `by_value` no weight is read, so stage 0's masters stay unused.
 
         `cross_check` holds the masters against the 16-bit copy, or at stage 3 against the model files' step.
         """
@@ -108,7 +109,8 @@ class DeepSpeedReader:
             weights = parts[0] if self.parts == 1 else self._join(parts, whole, shape_of, by_value)
 
         stage = self._stage()
-        excluded = stage >= 2 and bool(self.first.config) and self.first.root.get("frozen_param_shapes", {}) is None
+        lists_no_frozen = self.first.root.get("frozen_param_shapes", {}) is None
+        excluded = stage >= 2 and bool(self.first.config) and lists_no_frozen
         return DeepSpeedCheckpoint(
             self.location,
             weights,
@@ -240,11 +242,11 @@ class DeepSpeedReader:
             "AutoEP": bool(self._expert_blocks),
             "MoE": self.has_experts and not self._expert_blocks,
         }
-        return " ".join(["DeepSpeed", *([name for name, used in features.items() if used] or ["ZeRO"])])
+        return "DeepSpeed " + (" ".join(name for name in features if features[name]) or "ZeRO")
 
 
 def _maybe_trained(model: ModelState, module: Module) -> set[str] | None:
-    """Stage 0 names no trained parameter, but one whose shape its optimizer does not know was frozen."""
+    """The parameters whose shapes stage 0's optimizer knows. It names none, but the others were frozen."""
     shapes = optimized_shapes(model.file)
     firsts = module.first_names()
     return {name for name in firsts if module.tensors[name].shape in shapes} if shapes else None

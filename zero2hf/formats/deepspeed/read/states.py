@@ -69,6 +69,8 @@ def version_of(release: str | None) -> tuple[int, ...]:
 
 
 class ModelState:
+    """A model file: the state dict, the names and shapes of the parameters, and the run's progress."""
+
     def __init__(self, file: TorchFile) -> None:
         self._read_own(file)
         with blaming(file.path):
@@ -82,6 +84,7 @@ class ModelState:
             self.shared = self._shared(shared)
 
     def _read_own(self, file: TorchFile) -> None:
+        """Read all but the parameters, which many files may share."""
         self.file = file
         with blaming(file.path):
             self.root = root = as_mapping(file.root)
@@ -94,16 +97,16 @@ class ModelState:
             self.config = _entries(root.get("ds_config"))
 
     @staticmethod
-    def kinship(file: TorchFile) -> Hashable:
-        """Equal for files whose pickles share all that they say of the parameters."""
+    def parameters_id(file: TorchFile) -> Hashable:
+        """A value that is equal for files whose pickles share all that they say of the parameters."""
         with blaming(file.path):
             return tuple(map(id, map(as_mapping(file.root).get, _PARAMETER_KEYS)))
 
     def in_file(self, file: TorchFile) -> ModelState:
-        """The state of another file of the same `kinship`."""
-        twin = copy.copy(self)
-        twin._read_own(file)
-        return twin
+        """The state of another file with the same `parameters_id`."""
+        state = copy.copy(self)
+        state._read_own(file)
+        return state
 
     @staticmethod
     def _shared(value: Any) -> dict[str, str]:
@@ -167,6 +170,8 @@ class ModelState:
 
 
 class OptimizerState:
+    """An optimizer file: one rank's flat masters, and what tells its step and run from others."""
+
     def __init__(self, file: TorchFile) -> None:
         self.file = file
         with blaming(file.path):
@@ -189,7 +194,8 @@ class OptimizerState:
             self.partition_counts = tuple(map(as_int, counts))
             if not self._masters or len(counts) != len(self._masters):
                 raise ValueError("its groups and its partition counts do not agree")
-            self.paddings = [list(map(as_int, as_list(g))) for g in as_list(state.get("param_alignment_paddings"))]
+            paddings = as_list(state.get("param_alignment_paddings"))
+            self.paddings = [list(map(as_int, as_list(group))) for group in paddings]
             moments, group = self._first_group()
             self.updates = self._number(moments.get("step"))
             self.calls = self._number(group.get("step"))  # Apex counts here, once for each sub-group
@@ -208,6 +214,7 @@ class OptimizerState:
         return flat
 
     def _swapped_out(self, group: int, rank: int, folders: Sequence[Path], dtype: DType, length: int) -> Stored:
+        """A master that was offloaded to NVMe, from its swap file."""
         with blaming(self.file.path):
             name = f"{scalar(tensor_attributes(self._masters[group]).get('ds_id'))}.tensor.swp"
         paths = [folder / SWAP_FOLDER / f"rank{rank:02}" / os.path.basename(name) for folder in folders]
@@ -233,6 +240,7 @@ class OptimizerState:
         return _entries(states[0] if states else None), _entries(groups[0] if groups else None)
 
     def _number(self, value: Any) -> float | None:
+        """A number that is pickled as such, or as a tensor of one element."""
         if not is_tensor(value):
             number = scalar(value)
             return None if isinstance(number, str) else number
