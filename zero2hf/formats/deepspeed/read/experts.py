@@ -166,13 +166,17 @@ class Experts:
                 }
         return united
 
-    def local_copies(self, expert_rank: int) -> dict[str, LazyTensor]:
-        """AutoEP's stacked tensors as one expert rank holds them."""
-        return {
-            name: take(tensor, 0, block.placement[expert_rank % len(block.placement)])
-            for name, tensor in self.copies.items()
-            if (block := self._block_of(name))
-        }
+    def local_copies(self, expert_rank: int, ep_size: int) -> dict[str, LazyTensor]:
+        """The experts' 16-bit values as one of `ep_size` expert ranks holds them, under their global names."""
+        held = {}
+        for name, tensor in self.copies.items():
+            if block := self._block_of(name):
+                held[name] = take(tensor, 0, block.placement[expert_rank % len(block.placement)])
+            elif match := _NUMBERED.fullmatch(name):
+                total = self._totals[match[1]]
+                if total % ep_size or int(match[2]) * ep_size // total == expert_rank:
+                    held[name] = tensor
+        return held
 
     def unite_stacked(self, by_rank: Sequence[Mapping[str, LazyTensor]]) -> dict[str, LazyTensor]:
         """Those of AutoEP's stacked tensors of which `by_rank` has every expert rank's share."""

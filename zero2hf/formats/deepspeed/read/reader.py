@@ -215,11 +215,11 @@ class DeepSpeedReader:
 
     def _name_stage_0_masters(self, model: ModelState, module: Module, experts: Experts) -> dict[str, LazyTensor]:
         """They lie in the model file, or in a file for each expert rank."""
-        copies = {name: module.tensors[name] for name in module.first_names()}
+        copies = {name: module.tensors[name] for name in module.first_names() if name not in experts.copies}
         files = [self.save.files[slot] for slot in self.save.listing.slots(FileKind.EXPERT_OPTIMIZER)] or [model.file]
         by_rank = []
         for rank, file in enumerate(files):
-            named, unnamed = name_masters(file, copies | experts.local_copies(rank), experts.copies)
+            named, unnamed = name_masters(file, copies | experts.local_copies(rank, len(files)), experts.copies)
             by_rank.append(named)
             self._unnamed_masters += unnamed
         found = {name: master for named in reversed(by_rank) for name, master in named.items()}
