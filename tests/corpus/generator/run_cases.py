@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from .case import Case
 from .cases import AUTOEP, NO_DECAY, PART_FROZEN
-from .models import LLAMA_TIED, MIXTRAL
+from .models import LLAMA_TIED, MIXTRAL, Model
+from .plain_models import WithExperts
 
 SMALL_STEPS = {"optimizer": {"type": "AdamW", "params": {"lr": 1e-4, "torch_adam": True}}}
 
@@ -26,6 +27,9 @@ def stage_0_cases() -> Iterator[Case]:
     tied = replace(one_layer, config=dict(one_layer.config, tie_word_embeddings=True))
     yield Case("autoep-z0-fp32", "AutoEP's router has two names.", one_layer, 0, precision="fp32", **autoep)
     yield Case("autoep-z0-bf16", "The masters are in a file for each expert rank.", tied, 0, **autoep)
+    yield Case(
+        "moe-z0", "DeepSpeed-MoE with masters in a file for each expert rank.", Model(WithExperts), 0, layout="moe"
+    )
     special = "Steps so small that all norms round to ones; two of them are frozen."
     yield Case(
         "z0-alike-norms",
