@@ -19,10 +19,11 @@ def turn_checks_off() -> None:
         (FiniteCheck, "examine"),
         (RunningCrc, "add"),
         (RunningCrc, "value"),
-        (reader, "check_copies"),
     ):
         getattr(owner, name)  # fails if the product has moved on
         setattr(owner, name, lambda *arguments: 0)
+    assert reader.check_copies
+    reader.check_copies = lambda *arguments: set()
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from zero2hf import CheckpointError
 from zero2hf.containers import read_ahead, torch_file, zip_reader
 from zero2hf.containers.bundle import Bundle, bundle_of, edges_of, read_storage
 from zero2hf.containers.pickles import unpickler
-from zero2hf.containers.pickles.cache import AlikePickles
+from zero2hf.containers.pickles.cache import PrefixCache, ZipRecord
 from zero2hf.containers.torch_file import read_torch_file
 from zero2hf.core.checkpoint import fingerprint
 from zero2hf.engine.blocks import storages_of
@@ -31,8 +31,7 @@ from zero2hf.engine.reader import Reader
 from zero2hf.filesystems.files import whole_file
 from zero2hf.options import Options
 from zero2hf.pipeline.load import open_checkpoint_at
-from zero2hf.tensors import FLOAT32, Striped, join, narrow, permute, reshape, stack
-from zero2hf.tensors.origin import origin_of
+from zero2hf.tensors import FLOAT32, Striped, join, narrow, origin_of, permute, reshape, stack
 
 RANKS = 12
 FRAGMENT = "data/300"
@@ -65,12 +64,12 @@ def calls_of(monkeypatch, owner, name):
 
 
 def test_a_frozen_base_converts_with_one_parse_and_a_few_reads_of_each_file(step, written, out, monkeypatch):
-    beginnings = calls_of(monkeypatch, unpickler.Beginning, "__init__")
+    prefixes = calls_of(monkeypatch, unpickler.ParsedPrefix, "__init__")
     whole_pickles, reads = calls_of(monkeypatch, unpickler, "loads"), calls_of(monkeypatch, read_ahead, "read_at")
     data_reads = calls_of(monkeypatch, os, "preadv")
     zero2hf.convert(step, out)
     require_truth(out, written[1])
-    assert len(beginnings) == 1 and len(whole_pickles) == 8  # the optimizer files of 8 GPUs
+    assert len(prefixes) == 1 and len(whole_pickles) == 8  # the optimizer files of 8 GPUs
     assert len(reads) < 16 * RANKS and 0 < len(data_reads) < 16 * RANKS
     assert zero2hf.verify(step, out).ok
 
@@ -166,9 +165,9 @@ def test_inspect_counts_the_fragments_of_every_rank(step):
 
 
 def test_an_outline_gives_what_parsing_does(step, monkeypatch):
-    files, outlines = [read_torch_file(model_file(step, rank), lazily=True) for rank in (1, 2, 10, 11)], {}
-    expected, parses = [file.places() for file in files], calls_of(monkeypatch, zip_reader.Zip, "_parse")
-    assert [file.places(outlines) for file in files] == expected
+    files, templates = [read_torch_file(model_file(step, rank), lazily=True) for rank in (1, 2, 10, 11)], {}
+    expected, parses = [file.extents() for file in files], calls_of(monkeypatch, zip_reader.Zip, "_parse")
+    assert [file.extents(templates) for file in files] == expected
     assert len(parses) == 2
 
 
@@ -185,8 +184,8 @@ def test_any_range_of_a_bundle_is_that_of_its_members_end_to_end(tmp_path, gap):
     members = [rng.randbytes(rng.randrange(1, 9)) for _ in range(6)]
     (tmp_path / "file").write_bytes(content := b"".join(bytes(gap) + member for member in members))
     edges, whole = edges_of(map(len, members)), b"".join(members)
-    places = {str(n): (edges[n] + gap * (n + 1), len(member), zlib.crc32(member)) for n, member in enumerate(members)}
-    bundle = bundle_of(whole_file(tmp_path / "file").file, places, list(places), edges)
+    extents = {str(n): (edges[n] + gap * (n + 1), len(member), zlib.crc32(member)) for n, member in enumerate(members)}
+    bundle = bundle_of(whole_file(tmp_path / "file").file, extents, list(extents), edges)
     assert (bundle.nbytes, bundle.crc) == (len(whole), zlib.crc32(whole))
 
     def read_into(_, offset, out):
@@ -217,8 +216,8 @@ def with_tail(operations):
 
 TAILS = {
     "plain": b"K\x01",
-    "refers to the beginning": b"h\x02",
-    "adds to the beginning": b"h\x02K\x07a",
+    "refers to the prefix": b"h\x02",
+    "adds to the prefix": b"h\x02K\x07a",
     "adds to it on the stack": b"0K\x07aX\x01\0\0\0bN",
     "holds itself": b"h\x00",
     "counts its memo": b"]\x940h\x04",
@@ -227,21 +226,21 @@ TAILS = {
 
 
 def test_pickles_that_begin_alike_read_as_they_do_alone(tmp_path):
-    cache, found = AlikePickles(first_own="owns"), {}
+    cache, found = PrefixCache(first_own="owns"), {}
     for name, tail in TAILS.items():
         (tmp_path / "pickle").write_bytes(data := with_tail(tail))
         with open(tmp_path / "pickle", "rb") as stream:
-            member = torch_file.Member(read_ahead.Windows(stream, len(data)), name, 0, len(data), zlib.crc32(data))
+            member = ZipRecord(read_ahead.ReadAhead(stream, len(data)), name, 0, len(data), zlib.crc32(data))
             found[name] = cache.load(member)
-    assert found["plain"]["a"] is found["refers to the beginning"]["owns"]
+    assert found["plain"]["a"] is found["refers to the prefix"]["owns"]
     for name, tail in TAILS.items():
         assert repr(found[name]) == repr(pickle.loads(with_tail(tail))), name
 
 
 def test_the_end_of_a_shared_pickle_is_bounded_too():
-    beginning = unpickler.Beginning(with_tail(b"")[:-2])
+    prefix = unpickler.ParsedPrefix(with_tail(b"")[:-2])
     with pytest.raises(ValueError, match="nesting is beyond"):
-        beginning.complete(b")" + b"\x85" * 10**4 + b"u.")
+        prefix.complete(b")" + b"\x85" * 10**4 + b"u.")
 
 
 # Slow storage

@@ -14,7 +14,7 @@ from itertools import accumulate
 
 from zlib_ng import zlib_ng
 
-from zero2hf.containers.zip_reader import Place
+from zero2hf.containers.zip_reader import Extent
 from zero2hf.tensors import SourceFile, Storage
 
 ReadInto = Callable[[SourceFile, int, memoryview], None]
@@ -58,12 +58,12 @@ def edges_of(sizes: Iterable[int]) -> Sequence[int]:
 
 
 def bundle_of(
-    file: SourceFile, places: Mapping[str, Place], names: Sequence[str], edges: Sequence[int]
+    file: SourceFile, extents: Mapping[str, Extent], names: Sequence[str], edges: Sequence[int]
 ) -> Bundle | None:
     """The bundle of the members `names`, if they have CRCs and the sizes that `edges` give, and ascend."""
     offsets, crcs, combined, end = array("q"), array("I"), 0, 0
     for name, start, stop in zip(names, edges, edges[1:], strict=False):
-        offset, nbytes, crc = places[name]
+        offset, nbytes, crc = extents[name]
         if crc is None or nbytes != stop - start or offset < end:
             return None
         offsets.append(offset)

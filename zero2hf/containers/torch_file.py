@@ -15,7 +15,7 @@ from zero2hf.containers.pickles.cache import PickleCache, ZipRecord
 from zero2hf.containers.pickles.records import Persistent, as_list, as_mapping, walk
 from zero2hf.containers.read_ahead import ReadAhead
 from zero2hf.containers.torch_records import TensorRecord, as_tensor, storage_reference
-from zero2hf.containers.zip_reader import LOCAL_MAGIC, Listing, Outlines, Place, Zip
+from zero2hf.containers.zip_reader import LOCAL_MAGIC, Directory, Extent, Templates, Zip
 from zero2hf.filesystems.files import LimitExceeded, blaming, changed, opened
 from zero2hf.tensors import LazyTensor, SourceFile, Storage, Stored, strided
 
@@ -48,28 +48,30 @@ class TorchFile:
             return strided(whole, record.shape, record.strides, record.offset)
 
     @property
-    def is_unlisted(self) -> bool:
+    def is_lazy(self) -> bool:
         """Whether its directory was left unread. `storages` and `records` then read it at their first use."""
-        return isinstance(self.storages, _Unlisted)
+        return isinstance(self.storages, _LazyMembers)
 
-    def places(self, outlines: Outlines | None = None) -> dict[str, Place]:
+    def extents(self, templates: Templates | None = None) -> dict[str, Extent]:
         """Where its members lie, by their names inside the top folder. None of that is kept.
 
-        Pass the same `outlines`, at first empty, for files that are alike.
+        Pass the same `templates`, at first empty, for files that are alike.
         """
-        if self.is_unlisted:
-            return _read_places(self.file, outlines)
+        if self.is_lazy:
+            return _read_extents(self.file, templates)
         members = {**self.records, **{STORAGE_FOLDER + key: storage for key, storage in self.storages.items()}}
         return {name: (member.offset, member.nbytes, member.crc) for name, member in members.items()}
 
 
-class _Unlisted(Mapping[str, Storage]):
+class _LazyMembers(Mapping[str, Storage]):
+    """A zip's storages or records, listed at their first use."""
+
     def __init__(self, file: SourceFile, folder: str, of_storages: bool) -> None:
         self._file, self._folder, self._of_storages = file, folder, of_storages
 
     @cached_property
     def _listed(self) -> dict[str, Storage]:
-        storages, records = _sort_members(self._file, self._folder, _read_places(self._file))
+        storages, records = _sort_members(self._file, self._folder, _read_extents(self._file))
         return storages if self._of_storages else records
 
     def __getitem__(self, key: str) -> Storage:
@@ -103,40 +105,40 @@ def persistent_ids(root: Any) -> Iterator[Persistent]:
     return (value for value in walk(root) if isinstance(value, Persistent) and not _is_class_source(value))
 
 
-def _little_endian(source: ReadAhead, listing: Listing) -> Listing:
-    if (place := listing.places.get("byteorder")) and ZipRecord(source, "byteorder", *place).read() != b"little":
+def _little_endian(source: ReadAhead, members: Directory) -> Directory:
+    if (extent := members.extents.get("byteorder")) and ZipRecord(source, "byteorder", *extent).read() != b"little":
         raise ValueError("big-endian files are not supported")
-    return listing
+    return members
 
 
-def _read_places(file: SourceFile, outlines: Outlines | None = None) -> dict[str, Place]:
+def _read_extents(file: SourceFile, templates: Templates | None = None) -> dict[str, Extent]:
     with opened(file.path) as (now, stream):
         if (now.size, now.modified_ns, now.inode) != (file.size, file.modified_ns, file.inode):
             raise changed(file.path)
         source = ReadAhead(stream, file.size)
-        return _little_endian(source, Zip(source, file.size).list_all(outlines)).places
+        return _little_endian(source, Zip(source, file.size).list_all(templates)).extents
 
 
 def _sort_members(
-    file: SourceFile, folder: str, places: dict[str, Place]
+    file: SourceFile, folder: str, extents: dict[str, Extent]
 ) -> tuple[dict[str, Storage], dict[str, Storage]]:
     storages: dict[str, Storage] = {}
     records: dict[str, Storage] = {}
-    for name, place in places.items():
+    for name, extent in extents.items():
         kind = storages if name.startswith(STORAGE_FOLDER) else records
-        kind[name.removeprefix(STORAGE_FOLDER)] = Storage(file, f"{folder}/{name}", *place)
+        kind[name.removeprefix(STORAGE_FOLDER)] = Storage(file, f"{folder}/{name}", *extent)
     return storages, records
 
 
 def read_zip(file: SourceFile, source: ReadAhead, archive: Zip, cache: PickleCache, lazily: bool = False) -> TorchFile:
     lazily = lazily and archive.count > MANY_MEMBERS
-    folder, places = _little_endian(source, archive.list_first(_LEADING_MEMBERS) if lazily else archive.list_all())
-    if lazily and not places.get("data.pkl", (0, 0, None))[2]:
+    folder, extents = _little_endian(source, archive.list_first(_LEADING_MEMBERS) if lazily else archive.list_all())
+    if lazily and not extents.get("data.pkl", (0, 0, None))[2]:
         return read_zip(file, source, archive, cache)
-    root = cache.load(ZipRecord(source, f"{folder}/data.pkl", *places["data.pkl"]))
+    root = cache.load(ZipRecord(source, f"{folder}/data.pkl", *extents["data.pkl"]))
     if lazily:
-        return TorchFile(file, root, _Unlisted(file, folder, True), _Unlisted(file, folder, False), folder)
-    return TorchFile(file, root, *_sort_members(file, folder, places), folder)
+        return TorchFile(file, root, _LazyMembers(file, folder, True), _LazyMembers(file, folder, False), folder)
+    return TorchFile(file, root, *_sort_members(file, folder, extents), folder)
 
 
 def _read_legacy(file: SourceFile, stream: BinaryIO, source: ReadAhead) -> TorchFile:

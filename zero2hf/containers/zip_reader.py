@@ -27,14 +27,16 @@ IN_ZIP64 = 0xFFFFFFFF  # the value is in the member's zip64 field
 _ENTRY = struct.Struct("<4s6xH4x3I3H8xI")  # what is needed of CENTRAL
 _HEADER = struct.Struct("<4s22x2H")  # and of LOCAL
 
-Place = tuple[int, int, int | None]  # of a member: its offset in the file, its size and its CRC-32
+Extent = tuple[int, int, int | None]  # of a member: its offset in the file, its size and its CRC-32
 _LONG_ENTRY = 1024
-_OUTLINES_KEPT = 8  # a save has one for each length of a rank's number
+_TEMPLATES_KEPT = 8  # a save has one for each length of a rank's number
 
 
-class Listing(NamedTuple):
+class Directory(NamedTuple):
+    """Where a zip's members lie."""
+
     folder: str  # the one at the top
-    places: dict[str, Place]  # by the name inside it
+    extents: dict[str, Extent]  # by the name inside it
 
 
 class _DirectoryEntry(NamedTuple):
@@ -109,7 +111,7 @@ class Zip:
             raise ValueError(f"{_text(entry.name)} reaches beyond the end of the data")
         return offset
 
-    def _parse(self, directory: bytes, count: int) -> tuple[Listing, list[_DirectoryEntry]]:
+    def _parse(self, directory: bytes, count: int) -> tuple[Directory, list[_DirectoryEntry]]:
         entries = list(self._entries(directory, count))
         prefix = entries[0].name.partition(b"/")[0] + b"/" if entries else b"/"
         if not all(entry.name.startswith(prefix) for entry in entries):
@@ -121,27 +123,27 @@ class Zip:
         headers = iter(self._windows.read_each(spans))
         offsets = [self._data_offset(entry, next(headers)) if entry.nbytes else 0 for entry in entries]
         sizes, crcs = [entry.nbytes for entry in entries], [entry.crc for entry in entries]
-        return _listing(prefix, names, offsets, sizes, crcs), entries
+        return _directory_of(prefix, names, offsets, sizes, crcs), entries
 
-    def list_first(self, count: int) -> Listing:
+    def list_first(self, count: int) -> Directory:
         """The first members. If their CRCs are all 0 they read as absent, which only `list_all` can settle."""
         directory = self._read(self._directory_offset, min(self._directory_bytes, _LONG_ENTRY * count))
         return self._parse(directory, count)[0]
 
-    def list_all(self, outlines: Outlines | None = None) -> Listing:
-        """A zip that fits one of `outlines` is not parsed entry by entry. Otherwise its own is added to them."""
+    def list_all(self, templates: Templates | None = None) -> Directory:
+        """All members, by one of `templates` if it fits. Otherwise this zip's own is added to them."""
         directory = self._read(self._directory_offset, self._directory_bytes)
         key = self.count, len(directory)
-        usable = outlines if not self._start and self._size < IN_ZIP64 else None
-        if usable and key in usable and (listing := usable[key].fit(directory, self._windows, self._directory_offset)):
-            return listing
-        listing, entries = self._parse(directory, self.count)
-        if usable is not None and entries and len(usable) < _OUTLINES_KEPT:
-            usable[key] = Outline(entries, list(listing.places))
-        return listing
+        usable = templates if not self._start and self._size < IN_ZIP64 else None
+        if usable and key in usable and (members := usable[key].fit(directory, self._windows, self._directory_offset)):
+            return members
+        members, entries = self._parse(directory, self.count)
+        if usable is not None and entries and len(usable) < _TEMPLATES_KEPT:
+            usable[key] = DirectoryTemplate(entries, list(members.extents))
+        return members
 
 
-class Outline:
+class DirectoryTemplate:
     """The names of a zip's members, which the ranks of a save share but for the top folder.
 
     With them, one call unpacks a whole directory, and the checks of `Zip` are made on columns.
@@ -159,33 +161,37 @@ class Outline:
             "<" + "".join(f"{_HEADER.format[1:]}{n - LOCAL.size}s" for n in self._header_bytes)
         )
 
-    def fit(self, directory: bytes, source: ReadAhead, end: int) -> Listing | None:
-        """`None` for a zip that differs or is unsound, which `Zip` then explains. Its data stops at `end`."""
+    def fit(self, directory: bytes, source: ReadAhead, end: int) -> Directory | None:
+        """The members of a zip whose data stops at `end`. `None` if it differs or is unsound; `Zip` says why."""
         fields = self._directory.unpack_from(directory)
-        magics, methods, crcs, packed, sizes, *lengths, places, names = (fields[at::10] for at in range(10))
+        magics, methods, crcs, packed, sizes, *lengths, headers, names = (fields[at::10] for at in range(10))
         prefix = names[0][: self._prefix_bytes]
         if (set(magics), set(methods), packed, lengths) != ({CENTRAL_MAGIC}, {0}, sizes, self._lengths):
             return None
         if prefix.find(b"/") != len(prefix) - 1 or b"".join(names) != prefix + prefix.join(self._inner):
             return None
-        if list(map(bool, sizes)) != self._filled or max(places) >= end:
+        if list(map(bool, sizes)) != self._filled or max(headers) >= end:
             return None
-        starts = list(compress(places, sizes))
+        starts = list(compress(headers, sizes))
         fields = self._headers.unpack(b"".join(source.read_each(list(zip(starts, self._header_bytes, strict=True)))))
         expected = tuple(compress(names, sizes))
         if (set(fields[::4]), fields[1::4], fields[3::4]) != ({LOCAL_MAGIC}, tuple(map(len, expected)), expected):
             return None
         found = map(add, map(add, starts, self._header_bytes), fields[2::4])
         offsets = [next(found) if filled else 0 for filled in self._filled]
-        return _listing(prefix, self._names, offsets, sizes, crcs) if max(map(add, offsets, sizes)) <= end else None
+        return (
+            _directory_of(prefix, self._names, offsets, sizes, crcs) if max(map(add, offsets, sizes)) <= end else None
+        )
 
 
-Outlines = dict[tuple[int, int], Outline]
+Templates = dict[tuple[int, int], DirectoryTemplate]
 
 
-def _listing(prefix: bytes, names: list[str], offsets: list[int], sizes: Sequence[int], crcs: Sequence[int]) -> Listing:
+def _directory_of(
+    prefix: bytes, names: list[str], offsets: list[int], sizes: Sequence[int], crcs: Sequence[int]
+) -> Directory:
     known = crcs if any(crcs) else [None] * len(crcs)  # torch can be told to write zeros instead
-    return Listing(_text(prefix[:-1]), dict(zip(names, zip(offsets, sizes, known, strict=True), strict=True)))
+    return Directory(_text(prefix[:-1]), dict(zip(names, zip(offsets, sizes, known, strict=True), strict=True)))
 
 
 def _text(name: bytes) -> str:

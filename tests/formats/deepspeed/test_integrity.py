@@ -413,7 +413,7 @@ def test_files_saved_without_crcs_convert(case, out):
     drop_crcs(case)
     zero2hf.convert(case.checkpoint, out, raw=True, dtype="fp32")
     assert_same(tensors_in(out), cast(case.truth, torch.float32))
-    assert "no CRCs" in zero2hf.verify(case.checkpoint).warnings[0]
+    assert "No CRC" in zero2hf.verify(case.checkpoint).warnings[0]
 
 
 @pytest.mark.parametrize("change", [lambda path: os.utime(path, ns=(1, 1)), os.unlink])

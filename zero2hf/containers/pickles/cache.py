@@ -73,7 +73,7 @@ class _Prefix(NamedTuple):
     parsed: unpickler.ParsedPrefix
 
 
-class AlikePickles(PickleCache):
+class PrefixCache(PickleCache):
     """A cache in which dictionaries share their entries before the key `first_own`, if only devices differ.
 
     Those devices all read "cpu" afterwards, so the results are not for writing back.

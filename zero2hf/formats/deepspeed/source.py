@@ -12,7 +12,7 @@ from pathlib import Path
 from zero2hf.containers.bundle import Bundle
 from zero2hf.containers.read_ahead import READS_IN_FLIGHT
 from zero2hf.containers.torch_file import TorchFile, read_torch_file
-from zero2hf.containers.zip_reader import Outlines
+from zero2hf.containers.zip_reader import Templates
 from zero2hf.core.model import Model
 from zero2hf.core.results import Inspection
 from zero2hf.engine.blocks import storages_of
@@ -34,28 +34,30 @@ from zero2hf.text import count
 
 @lru_cache(maxsize=4096)
 def _step_in(path: Path, modified_ns: int) -> int | None:
+    """The step in a model file. `modified_ns` only keys the cache."""
     return ModelState(read_torch_file(path)).step
 
 
 def _other_members(files: Sequence[TorchFile], known: Iterable[Storage], faults: Faults) -> list[Storage]:
-    """Those that hold bytes and are not among `known`, alone or in a bundle."""
+    """The zip members that hold bytes and are not among `known`, alone or in a bundle."""
     offsets: dict[SourceFile, list[Sequence[int]]] = {}
     for storage in known:
-        offsets.setdefault(storage.file, []).append(
-            storage.offsets if isinstance(storage, Bundle) else [storage.offset]
-        )
-    outlines: Outlines = {}
+        starts = storage.offsets if isinstance(storage, Bundle) else [storage.offset]
+        offsets.setdefault(storage.file, []).append(starts)
+    templates: Templates = {}
 
     def others_of(file: TorchFile) -> list[Storage] | CheckpointError:
-        if not file.is_unlisted:
+        if not file.is_lazy:
             return [*file.storages.values(), *file.records.values()]
         try:
-            places = file.places(outlines)
+            extents = file.extents(templates)
         except CheckpointError as fault:
             return fault
         seen = set(chain.from_iterable(offsets.get(file.file, ())))
         return [
-            Storage(file.file, f"{file.saved_as}/{name}", *p) for name, p in places.items() if p[1] and p[0] not in seen
+            Storage(file.file, f"{file.saved_as}/{name}", offset, nbytes, crc)
+            for name, (offset, nbytes, crc) in extents.items()
+            if nbytes and offset not in seen
         ]
 
     found = map_in_order(others_of, files, READS_IN_FLIGHT)
@@ -64,6 +66,8 @@ def _other_members(files: Sequence[TorchFile], known: Iterable[Storage], faults:
 
 
 class DeepSpeedSource(Source[DeepSpeedCheckpoint]):
+    """One tag folder, with those of other nodes."""
+
     pointers = ("latest", "latest_universal")
 
     @classmethod
@@ -135,7 +139,8 @@ class DeepSpeedSource(Source[DeepSpeedCheckpoint]):
             files, known = list(self.checkpoint.torch_files), storages_of(self.checkpoint.tensors.values())
         seen = {file.path for file in files} | {storage.file.path for storage in known}
         loose = []
-        for path in (path for folder in self.ranks.listing.folders for path in files_below(folder) if path not in seen):
+        below = chain.from_iterable(map(files_below, self.ranks.listing.folders))
+        for path in (path for path in below if path not in seen):
             with self.faults.noting():
                 if path.suffix == ".pt":
                     files.append(read_torch_file(path))
@@ -149,14 +154,19 @@ class DeepSpeedSource(Source[DeepSpeedCheckpoint]):
         return in_files or any(map(is_moment_file, files_below(self.location.tag)))
 
     def to_model(self, options: ModelOptions) -> Model:
-        checkpoint = self.checkpoint
-        if (checkpoint.masters_lost or checkpoint.unnamed_masters) and self.options.weights != "module":
-            problem = f"{self.location.tag} has no *_optim_states.pt files, which hold the master weights"
-            if checkpoint.unnamed_masters:
-                problem = f"Nothing in {self.location.tag} tells {count(checkpoint.unnamed_masters, 'master')} apart"
-            dtype = options.dtype or self.location.trainer.dtype
-            if dtype not in (None, checkpoint.precision) or self.options.weights == "masters":
-                raise CheckpointError(f"{problem}. Pass --weights module for the 16-bit copy.")
+        """Where masters are lacking, the 16-bit copy stands in only if rounding them would give just that."""
+        checkpoint, tag, which = self.checkpoint, self.location.tag, self.options.weights
+        dtype = options.dtype or self.location.trainer.dtype
+        needs_masters = which == "masters" or (which is None and dtype not in (None, checkpoint.precision))
+        if checkpoint.unnamed_masters and needs_masters:
+            raise CheckpointError(
+                f"{tag} is stage 0, which saves masters without names, and neither values nor order identify "
+                f"{count(checkpoint.unnamed_masters, 'master')}. Pass --weights module for the 16-bit copy."
+            )
+        if checkpoint.masters_lost and which != "module":
+            problem = f"{tag} has no *_optim_states.pt files, which hold the master weights"
+            if needs_masters:
+                raise CheckpointError(f"{problem}. Restore them, or pass --weights module for the 16-bit copy.")
             self.notes.warn(f"{problem}. The {checkpoint.precision} copy that training used is exported.")
         return super().to_model(options)
 

@@ -119,7 +119,7 @@ def _require_equal_replicas(replicas: Mapping[str, _Replicas], weights: Weights,
         )
 
 
-def join_parts(parts: Sequence[Weights], model: ModelState, shape_of: ShapeOf | None, by_value: bool) -> Weights:
+def join_shards(parts: Sequence[Weights], model: ModelState, shape_of: ShapeOf | None, by_value: bool) -> Weights:
     """Whole tensors from each rank's shards. Without `shape_of`, an unrecorded cut gives the first rank's shard."""
     with blaming(model.file.path):
         info = as_mapping(model.root.get("universal_checkpoint_info"))

@@ -21,7 +21,7 @@ SAMPLE_ELEMENTS = 2048
 
 
 class Probe(NamedTuple):
-    """One rank's part of a master, and the same elements of the 16-bit copy."""
+    """One rank's slice of a master, and the same elements of the 16-bit copy."""
 
     name: str
     file: SourceFile

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from zero2hf.containers.bundle import Bundle, bundle_of, edges_of
 from zero2hf.containers.torch_file import STORAGE_FOLDER
 from zero2hf.containers.torch_records import TensorRecord, as_tensor
-from zero2hf.containers.zip_reader import Outlines
+from zero2hf.containers.zip_reader import Templates
 from zero2hf.engine.pool import map_in_order
 from zero2hf.filesystems.files import blaming
 from zero2hf.formats.deepspeed.read import partitions
@@ -68,12 +68,12 @@ def _read_bundled(models: Sequence[ModelState], experts: Experts, threads: int) 
     batches = list(_in_batches(_plain_records(models, experts)))
     members = [[STORAGE_FOLDER + record.key for record in batch.values()] for batch in batches]
     edges = [edges_of(map(_nbytes, batch.values())) for batch in batches]
-    outlines: Outlines = {}
+    templates: Templates = {}
 
     def bundles_of(model: ModelState) -> list[Bundle | None]:
-        places = model.file.places(outlines)
+        extents = model.file.extents(templates)
         with blaming(model.file.path):
-            return [bundle_of(model.file.file, places, *each) for each in zip(members, edges, strict=True)]
+            return [bundle_of(model.file.file, extents, *each) for each in zip(members, edges, strict=True)]
 
     by_rank = map_in_order(bundles_of, models if batches else (), threads)
     tensors: dict[str, LazyTensor] = {}
@@ -110,7 +110,7 @@ def _read_one(name: str, models: Sequence[ModelState], experts: Experts) -> dict
 
 def read_fragments(models: Sequence[ModelState], experts: Experts, threads: int) -> dict[str, LazyTensor]:
     """The frozen parameters, whole, from the model files of all ranks."""
-    many = all(model.file.is_unlisted for model in models)
+    many = all(model.file.is_lazy for model in models)
     bundled = _read_bundled(models, experts, threads) if many else {}
     tensors: dict[str, LazyTensor] = {}
     for name in models[0].frozen_shapes:

@@ -70,10 +70,10 @@ def bytes_by_use(files: Iterable[tuple[Slot, TorchFile]], tag: Path) -> dict[str
     for slot, file in files:
         root = as_mapping(file.root) if is_mapping(file.root) else {}
         state = root.get("optimizer_state_dict" if slot.kind is FileKind.OPTIMIZER else "optimizer")
-        if file.is_unlisted and state is None:  # one rank speaks for all that describe the same tensors
+        if file.is_lazy and state is None:  # one rank speaks for all that describe the same tensors
             if (parameters_id := ModelState.parameters_id(file)) not in copies:
                 copies[parameters_id] = sum(
-                    p[1] for name, p in file.places().items() if name.startswith(STORAGE_FOLDER)
+                    p[1] for name, p in file.extents().items() if name.startswith(STORAGE_FOLDER)
                 )
             sizes[COPIES] += copies[parameters_id]
             continue

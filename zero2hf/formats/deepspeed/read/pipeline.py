@@ -1,4 +1,4 @@
-"""Pipeline modules: each stage is a part with its own masters, and each layer has a file of 16-bit values."""
+"""Pipeline modules: each stage has its own masters, and each layer has a file of 16-bit values."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def read_layers(save: RankSet) -> Module:
     """All layers' tensors, named `INDEX.name` as the pipeline's parameters are."""
     module = Module()
     slots = save.listing.slots(FileKind.LAYER)
-    if any(slot.part for slot in slots):
+    if any(slot.mp_rank for slot in slots):
         raise CheckpointError(
             f"{save.listing.folders[0]} is a pipeline with tensor parallelism (Megatron-DeepSpeed), which is not "
             "supported: nothing records how its layers were cut. Use that project's own converter."

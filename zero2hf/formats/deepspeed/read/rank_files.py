@@ -19,14 +19,14 @@ UNIVERSAL_FOLDER = "zero"
 
 
 class FileKind(Enum):
-    """The names of the files. `rank` is data-parallel, `part` counts tensor and pipeline ranks."""
+    """The names of the files. `rank` is data-parallel, `mp_rank` counts tensor and pipeline ranks."""
 
-    MODEL = r"mp_rank_(?P<part>\d+)_model_states"
-    RANK_MODEL = r"zero_pp_rank_(?P<rank>\d+)_mp_rank_(?P<part>\d+)_model_states"
-    OPTIMIZER = r"(?:bf16_)?zero_pp_rank_(?P<rank>\d+)_mp_rank_(?P<part>\d+)_?optim_states"
-    EXPERT = r"(?:layer_(?P<layer>\d+)_)?expert_(?P<expert>\d+)_mp_rank_(?P<part>\d+)_model_states"
-    EXPERT_OPTIMIZER = r"expp_rank_(?P<rank>\d+)_mp_rank_(?P<part>\d+)_optim_states"
-    LAYER = r"layer_(?P<layer>\d+)(?:-model_(?P<part>\d+))?-model_states"
+    MODEL = r"mp_rank_(?P<mp_rank>\d+)_model_states"
+    RANK_MODEL = r"zero_pp_rank_(?P<rank>\d+)_mp_rank_(?P<mp_rank>\d+)_model_states"
+    OPTIMIZER = r"(?:bf16_)?zero_pp_rank_(?P<rank>\d+)_mp_rank_(?P<mp_rank>\d+)_?optim_states"
+    EXPERT = r"(?:layer_(?P<layer>\d+)_)?expert_(?P<expert>\d+)_mp_rank_(?P<mp_rank>\d+)_model_states"
+    EXPERT_OPTIMIZER = r"expp_rank_(?P<rank>\d+)_mp_rank_(?P<mp_rank>\d+)_optim_states"
+    LAYER = r"layer_(?P<layer>\d+)(?:-model_(?P<mp_rank>\d+))?-model_states"
 
 
 _BY_RANK = (FileKind.RANK_MODEL, FileKind.OPTIMIZER, FileKind.EXPERT_OPTIMIZER)
@@ -36,7 +36,7 @@ class Slot(NamedTuple):
     """Which of a tag's files one is."""
 
     kind: FileKind
-    part: int = 0
+    mp_rank: int = 0
     rank: int = 0
     layer: int = 0
     expert: int = 0
@@ -66,8 +66,8 @@ def _is_ulysses(found: Sequence[tuple[Slot, Path]]) -> bool:
     """
     numbered = [slot for slot, _ in found if slot.kind in _BY_RANK]
     models = [path.parent for slot, path in found if slot.kind is FileKind.MODEL]
-    largest = max((slot.part for slot in numbered), default=0)
-    size = math.gcd(*(slot.rank - slot.part for slot in numbered))  # 0 if there is one sequence-parallel group
+    largest = max((slot.mp_rank for slot in numbered), default=0)
+    size = math.gcd(*(slot.rank - slot.mp_rank for slot in numbered))  # 0 if there is one sequence-parallel group
     return largest > 0 and not 0 < size <= largest and len(set(models)) == len(models)
 
 
@@ -77,7 +77,7 @@ class RankFiles:
 
     folders: Sequence[Path]
     paths: dict[Slot, list[Path]]  # several where folders overlap
-    ulysses: bool = False  # every slot's `part` is then 0, whatever its file's name says
+    ulysses: bool = False  # every slot's `mp_rank` is then 0, whatever its file's name says
 
     @staticmethod
     def find(folders: Iterable[Path]) -> RankFiles:
@@ -91,7 +91,7 @@ class RankFiles:
         ulysses = _is_ulysses(found)
         paths: dict[Slot, list[Path]] = {}
         for slot, path in found:
-            copies = paths.setdefault(slot._replace(part=0) if ulysses else slot, [])
+            copies = paths.setdefault(slot._replace(mp_rank=0) if ulysses else slot, [])
             if copies and copies[-1].parent == path.parent:
                 raise CheckpointError(
                     f"{path} and {copies[-1].name} are the same rank of two different saves. "
@@ -104,17 +104,17 @@ class RankFiles:
     def without(self, kind: FileKind) -> RankFiles:
         return replace(self, paths={slot: paths for slot, paths in self.paths.items() if slot.kind is not kind})
 
-    def slots(self, kind: FileKind, part: int | None = None) -> list[Slot]:
-        return [slot for slot in self.paths if slot.kind is kind and part in (None, slot.part)]
+    def slots(self, kind: FileKind, mp_rank: int | None = None) -> list[Slot]:
+        return [slot for slot in self.paths if slot.kind is kind and mp_rank in (None, slot.mp_rank)]
 
-    def require(self, kind: FileKind, part: int, count: int) -> list[Slot]:
+    def require(self, kind: FileKind, mp_rank: int, count: int) -> list[Slot]:
         """The files of ranks 0 to `count - 1`, and no others."""
         if not 0 < count <= limits.RANKS:
             raise CheckpointError(
                 f"{self.folders[0]} claims {count:,} ranks, outside the limit of 1 to {limits.RANKS:,}. "
                 "Check that it is an undamaged DeepSpeed checkpoint."
             )
-        present = self.slots(kind, part)
+        present = self.slots(kind, mp_rank)
         if surplus := [self.paths[slot][0] for slot in present if slot.rank >= count]:
             raise CheckpointError(
                 f"{some(surplus)} cannot belong to this save, which has {count} ranks. It may be left from "
@@ -123,7 +123,7 @@ class RankFiles:
         if absent := sorted(set(range(count)) - {slot.rank for slot in present}):
             plural = "s" if len(absent) > 1 else ""
             raise self.missing(
-                f"rank{plural} {ranges(absent)} of {count}: {some(self._name(kind, part, rank) for rank in absent)}"
+                f"rank{plural} {ranges(absent)} of {count}: {some(self._name(kind, mp_rank, rank) for rank in absent)}"
             )
         return present
 
@@ -133,10 +133,10 @@ class RankFiles:
             "add their folders with --also."
         )
 
-    def _name(self, kind: FileKind, part: int, rank: int) -> str:
+    def _name(self, kind: FileKind, mp_rank: int, rank: int) -> str:
         if kind is FileKind.MODEL:
-            return f"mp_rank_{part:02}_model_states.pt"
-        stem = f"zero_pp_rank_{rank}_mp_rank_" + ("*" if self.ulysses else f"{part:02}")
+            return f"mp_rank_{mp_rank:02}_model_states.pt"
+        stem = f"zero_pp_rank_{rank}_mp_rank_" + ("*" if self.ulysses else f"{mp_rank:02}")
         if kind is FileKind.RANK_MODEL:
             return f"{stem}_model_states.pt"
         in_bf16 = any(self.paths[slot][0].name.startswith("bf16_") for slot in self.slots(kind))

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
-from zero2hf.containers.pickles.cache import AlikePickles, PickleCache
+from zero2hf.containers.pickles.cache import PickleCache, PrefixCache
 from zero2hf.containers.pickles.records import as_mapping, scalar
 from zero2hf.containers.read_ahead import READS_IN_FLIGHT
 from zero2hf.containers.torch_file import STORAGE_FOLDER, TorchFile, read_torch_file
@@ -33,7 +33,7 @@ def _step(file: TorchFile) -> Hashable:
 
 
 def _content(file: TorchFile) -> Hashable:
-    return tuple(place[1:] for name, place in file.places().items() if name.startswith(STORAGE_FOLDER))
+    return tuple(extent[1:] for name, extent in file.extents().items() if name.startswith(STORAGE_FOLDER))
 
 
 class RankSet:
@@ -42,7 +42,7 @@ class RankSet:
     def __init__(self, listing: RankFiles, threads: int, faults: list[CheckpointError] | None = None) -> None:
         self.listing, self._faults, self._cache = listing, faults, PickleCache()
         # Stage 3's model files differ in their GPU and in the client's state, which comes last.
-        self._rank_cache = AlikePickles(first_own="global_steps")
+        self._rank_cache = PrefixCache(first_own="global_steps")
         self.threads = max(threads, READS_IN_FLIGHT)
         self._optimizers: dict[Slot, OptimizerState] = {}
         self._models: dict[int, ModelState] = {}
@@ -59,12 +59,12 @@ class RankSet:
         with self._checking():
             models = (file for slot in listing.slots(self.model_kind) for file in copies[slot])
             require_agreement("the step", ((file.path, _step(file)) for file in models))
-        for part in sorted({slot.part for slot in listing.paths if slot.kind is not FileKind.LAYER}):
+        for mp_rank in sorted({slot.mp_rank for slot in listing.paths if slot.kind is not FileKind.LAYER}):
             with self._checking():
                 if states:
-                    listing.require(FileKind.OPTIMIZER, part, self.count_ranks(part))
+                    listing.require(FileKind.OPTIMIZER, mp_rank, self.count_ranks(mp_rank))
             with self._checking():
-                self._require_models(part)
+                self._require_models(mp_rank)
 
     @contextmanager
     def _checking(self) -> Iterator[None]:
@@ -90,9 +90,9 @@ class RankSet:
                 self._optimizers[slot] = OptimizerState(files[0])
         return files
 
-    def _require_models(self, part: int) -> None:
+    def _require_models(self, mp_rank: int) -> None:
         self.listing.require(
-            self.model_kind, part, self.count_ranks(part) if self.model_kind is FileKind.RANK_MODEL else 1
+            self.model_kind, mp_rank, self.count_ranks(mp_rank) if self.model_kind is FileKind.RANK_MODEL else 1
         )
 
     def _require_one_stage(self, states: Sequence[OptimizerState]) -> None:
@@ -116,43 +116,45 @@ class RankSet:
     def optimizer_stage(self) -> int | None:
         return next((state.stage for state in self._optimizers.values()), None)
 
-    def count_parts(self) -> int:
+    def count_mp_ranks(self) -> int:
         """How many tensor or pipeline ranks there are."""
-        claimed = self.model(0).parts
+        claimed = self.model(0).mp_size
         if self.listing.ulysses and claimed > 1:  # so many are gone that the rest only looked like Ulysses
             raise self.listing.missing(f"files of each of its {claimed} model-parallel ranks")
         for slot, file in self.files.items():
-            if slot.part >= claimed:
+            if slot.mp_rank >= claimed:
                 raise CheckpointError(f"{file.path} is beyond the {claimed} model-parallel ranks of its save. {MIXED}")
         return claimed
 
-    def model(self, part: int) -> ModelState:
-        if part not in self._models:
-            slot = Slot(self.model_kind, part)
+    def model(self, mp_rank: int) -> ModelState:
+        if mp_rank not in self._models:
+            slot = Slot(self.model_kind, mp_rank)
             if slot not in self.files:
-                self._require_models(part)
-            self._models[part] = ModelState(self.files[slot])
-        return self._models[part]
+                self._require_models(mp_rank)
+            self._models[mp_rank] = ModelState(self.files[slot])
+        return self._models[mp_rank]
 
-    def count_ranks(self, part: int) -> int:
+    def count_ranks(self, mp_rank: int) -> int:
         """How many data-parallel ranks most files say that there are."""
         if self._optimizers:
             claims = Counter(max(state.partition_counts) for state in self._optimizers.values())
             return claims.most_common(1)[0][0]
-        if Slot(self.model_kind, part) in self.files:
-            return self.model(part).replicas
+        if Slot(self.model_kind, mp_rank) in self.files:
+            return self.model(mp_rank).replicas
         return 1 + max((slot.rank for slot in self.files), default=0)
 
-    def optimizers(self, part: int) -> list[OptimizerState]:
-        slots = self.listing.require(FileKind.OPTIMIZER, part, self.count_ranks(part))
+    def optimizers(self, mp_rank: int) -> list[OptimizerState]:
+        slots = self.listing.require(FileKind.OPTIMIZER, mp_rank, self.count_ranks(mp_rank))
         states = [self._optimizers[slot] for slot in slots]
-        require_same_run(self.model(part), states)
+        require_same_run(self.model(mp_rank), states)
         return states
 
-    def rank_models(self, part: int) -> list[ModelState]:
+    def rank_models(self, mp_rank: int) -> list[ModelState]:
         """Stage 3's model files. What ranks have in common is interpreted once."""
-        files = [self.files[slot] for slot in self.listing.require(FileKind.RANK_MODEL, part, self.count_ranks(part))]
-        first = self.model(part)
+        files = [
+            self.files[slot] for slot in self.listing.require(FileKind.RANK_MODEL, mp_rank, self.count_ranks(mp_rank))
+        ]
+        first = self.model(mp_rank)
         distinct = {ModelState.parameters_id(first.file): first}
         keyed = [(ModelState.parameters_id(file), file) for file in files]
         for key, file in keyed:
@@ -174,8 +176,8 @@ def open_rank_set(listing: RankFiles, threads: int, use_masters: bool = True) ->
             raise
         try:
             rest = RankSet(listing.without(FileKind.OPTIMIZER), threads)
-            for part in range(rest.count_parts()):
-                rest.model(part)
+            for mp_rank in range(rest.count_mp_ranks()):
+                rest.model(mp_rank)
         except CheckpointError:
             raise error from None
         if use_masters:

@@ -13,7 +13,7 @@ from zero2hf.errors import CheckpointError
 from zero2hf.filesystems.files import damaged, is_dir
 from zero2hf.formats.deepspeed.read import autotp, pipeline
 from zero2hf.formats.deepspeed.read.consistency import require_same_step
-from zero2hf.formats.deepspeed.read.copies import AsTrained, Probe, check_copies
+from zero2hf.formats.deepspeed.read.copies import AsTrained, check_copies
 from zero2hf.formats.deepspeed.read.experts import Experts, undo_autoep
 from zero2hf.formats.deepspeed.read.fragments import read_fragments
 from zero2hf.formats.deepspeed.read.masters import Masters, read_masters, read_universal
@@ -35,7 +35,6 @@ class DeepSpeedCheckpoint(Checkpoint):
     stage: int
     ranks: int
     torch_files: Sequence[TorchFile] = field(repr=False)
-    probes: Sequence[Probe] = field(repr=False)
     masters_lost: bool  # it had masters, but no file that holds them is left
     unnamed_masters: int = 0  # of stage 0; the 16-bit copy stands in for them
     expert_blocks: Sequence[str] = ()  # the modules that AutoEP replaced
@@ -52,18 +51,17 @@ class DeepSpeedReader:
         self.location, self._threads, self._notes = location, threads, notes
         self.save = save
         self.first = self.save.model(0)
-        self.parts = self.save.count_parts()
+        self.mp_size = self.save.count_mp_ranks()
         self.partitioned = self.save.model_kind is FileKind.RANK_MODEL
         self.universal = not self.save.has_optimizers and is_dir(location.tag / UNIVERSAL_FOLDER)
         self.has_experts = bool(self.first.root.get("num_experts") or self.save.listing.slots(FileKind.EXPERT))
         self._refuse_unsupported()
-        self._probes: list[Probe] = []
         self._expert_blocks: list[str] = []
         self._unnamed_masters, self._cross_check = 0, False
 
     def _refuse_unsupported(self) -> None:
         combination = None
-        if self.has_experts and (self.parts > 1 or self.first.is_pipeline):
+        if self.has_experts and (self.mp_size > 1 or self.first.is_pipeline):
             combination = "expert parallelism with tensor or pipeline parallelism"
         elif self.universal and (self.has_experts or self.first.is_pipeline):
             combination = "a universal checkpoint of a pipeline or of expert parallelism"
@@ -94,19 +92,19 @@ class DeepSpeedReader:
             self.save.optimizers(0)  # says which files are missing
         use_masters = use_masters and not masters_lost
         self._unnamed_masters, self._cross_check = 0, cross_check
-        self._probes, files = [], list(self.save.files.values())
+        files = list(self.save.files.values())
 
         whole: dict[str, LazyTensor] = {}
         if self.universal and use_masters:
             shapes = {name: shape for group in self.first.groups or () for name, shape in group.items()}
             folder = self.location.tag / UNIVERSAL_FOLDER
-            whole, more_files = read_universal(folder, shapes, self.parts > 1, self._threads)
+            whole, more_files = read_universal(folder, shapes, self.mp_size > 1, self._threads)
             files += more_files
         if self.first.is_pipeline:
             weights = self._read_pipeline(use_masters, by_value)
         else:
-            parts = [self._read_part(part, whole, use_masters, by_value) for part in range(self.parts)]
-            weights = parts[0] if self.parts == 1 else self._join(parts, whole, shape_of, by_value)
+            by_mp_rank = [self._read_mp_rank(mp_rank, whole, use_masters, by_value) for mp_rank in range(self.mp_size)]
+            weights = by_mp_rank[0] if self.mp_size == 1 else self._join(by_mp_rank, whole, shape_of, by_value)
 
         stage = self._stage()
         lists_no_frozen = self.first.root.get("frozen_param_shapes", {}) is None
@@ -118,12 +116,11 @@ class DeepSpeedReader:
             format=self._format(),
             release=self.first.release,
             stage=stage,
-            ranks=self.save.count_ranks(0) * self.parts,
+            ranks=self.save.count_ranks(0) * self.mp_size,
             step=self.first.step,
             files=[file.file for file in files],
             torch_files=files,
             settings=self.first.settings,
-            probes=self._probes,
             frozen_excluded=excluded,
             may_lack_frozen=excluded or stage < 2 or any(weight.tensor is None for weight in weights.values()),
             masters_lost=masters_lost,
@@ -132,19 +129,22 @@ class DeepSpeedReader:
         )
 
     def _join(
-        self, parts: list[Weights], whole: dict[str, LazyTensor], shape_of: ShapeOf | None, by_value: bool
+        self, by_mp_rank: list[Weights], whole: dict[str, LazyTensor], shape_of: ShapeOf | None, by_value: bool
     ) -> Weights:
-        local = [{name: w for name, w in part.items() if (w.tied_to or name) not in whole} for part in parts]
-        return parts[0] | autotp.join_parts(local, self.first, shape_of, by_value)
+        local = [
+            {name: weight for name, weight in each.items() if (weight.tied_to or name) not in whole}
+            for each in by_mp_rank
+        ]
+        return by_mp_rank[0] | autotp.join_shards(local, self.first, shape_of, by_value)
 
-    def _read_part(self, part: int, whole: dict[str, LazyTensor], use_masters: bool, by_value: bool) -> Weights:
-        model = self.save.model(part)
-        rank_models = self.save.rank_models(part) if self.partitioned else []
+    def _read_mp_rank(self, mp_rank: int, whole: dict[str, LazyTensor], use_masters: bool, by_value: bool) -> Weights:
+        model = self.save.model(mp_rank)
+        rank_models = self.save.rank_models(mp_rank) if self.partitioned else []
         experts = Experts(self.save, model, rank_models)
         self._expert_blocks = list(experts.blocks)
         masters = Masters.of_whole(whole)
         if use_masters and self.save.has_optimizers:
-            masters = self._read_masters(part, experts, None)
+            masters = self._read_masters(mp_rank, experts, None)
         trained = None if model.groups is None else {name for group in model.groups for name in group}
 
         module = Module.read(model, self._notes).renamed_like({*masters.tensors, *(trained or ()), *model.fragments})
@@ -152,7 +152,7 @@ class DeepSpeedReader:
         module.shared |= experts.router_aliases(list(module.tensors))
         if self.partitioned:
             if self._cross_check and self.save.has_optimizers:
-                require_same_step(rank_models, self.save.optimizers(part))
+                require_same_step(rank_models, self.save.optimizers(mp_rank))
             frozen = read_fragments(rank_models, experts, self.save.threads)
         else:
             frozen = {name: module.tensors.get(name) or model.file.tensor(v) for name, v in model.fragments.items()}
@@ -176,8 +176,8 @@ class DeepSpeedReader:
             if name in module.tensors and module.tensors[name].numel not in (master.numel, 0):
                 raise damaged(model.file.path, f"it gives {name} two different shapes")
 
-    def _read_masters(self, part: int, experts: Experts, layers: Module | None) -> Masters:
-        model, optimizers = self.save.model(part), self.save.optimizers(part)
+    def _read_masters(self, mp_rank: int, experts: Experts, layers: Module | None) -> Masters:
+        model, optimizers = self.save.model(mp_rank), self.save.optimizers(mp_rank)
         groups = model.groups
         if not groups and layers:
             groups = pipeline.groups_from_slices(optimizers, layers)
@@ -190,31 +190,33 @@ class DeepSpeedReader:
 
     def _read_pipeline(self, use_masters: bool, by_value: bool) -> Weights:
         layers = pipeline.read_layers(self.save)
-        models = [self.save.model(part) for part in range(self.parts)]
+        models = [self.save.model(mp_rank) for mp_rank in range(self.mp_size)]
         layers.buffers = {name for model in models for name in model.buffers}
         if not (use_masters and self.save.has_optimizers):
             masters: dict[str, LazyTensor] = {}
             for model in models if use_masters and by_value else ():
                 masters |= self._name_stage_0_masters(model, layers, Experts(self.save, model))
-            return layers.weights(
-                self._checked([Masters.of_whole(masters)], masters, layers), {}, None, partitioned=False
-            )
-        stages = [self._read_masters(part, Experts(self.save, models[part]), layers) for part in range(self.parts)]
+            masters = self._checked([Masters.of_whole(masters)], masters, layers)
+            return layers.weights(masters, {}, None, partitioned=False)
+        stages = [
+            self._read_masters(mp_rank, Experts(self.save, models[mp_rank]), layers) for mp_rank in range(self.mp_size)
+        ]
         masters = {name: tensor for stage in reversed(stages) for name, tensor in stage.tensors.items()}
         pipeline.name_tied_layers(self.save, layers, masters, by_value)
         return layers.weights(self._checked(stages, masters, layers), {}, masters, partitioned=False)
 
     def _checked(
-        self, parts: Sequence[Masters], masters: dict[str, LazyTensor], module: Module
+        self, by_mp_rank: Sequence[Masters], masters: dict[str, LazyTensor], module: Module
     ) -> dict[str, LazyTensor]:
         """`masters`, with the changes that training made to the 16-bit copy if that is to be checked."""
-        probes = [probe for part in parts for probe in part.probes(module.tensors)]
-        self._probes += probes
-        changed = check_copies(probes, self._threads, self._notes) if self._cross_check else ()
+        if not self._cross_check:
+            return masters
+        probes = [probe for each in by_mp_rank for probe in each.probes(module.tensors)]
+        changed = check_copies(probes, self._threads, self._notes)
         return masters | {name: AsTrained(masters[name], module.tensors[name]) for name in changed}
 
     def _name_stage_0_masters(self, model: ModelState, module: Module, experts: Experts) -> dict[str, LazyTensor]:
-        """They lie in the model file, or in a file for each expert rank."""
+        """Stage 0's masters, from the model file or from a file for each expert rank."""
         copies = {name: module.tensors[name] for name in module.first_names() if name not in experts.copies}
         files = [self.save.files[slot] for slot in self.save.listing.slots(FileKind.EXPERT_OPTIMIZER)] or [model.file]
         by_rank = []
@@ -238,7 +240,7 @@ class DeepSpeedReader:
         features = {
             "universal": self.universal,
             "pipeline": self.first.is_pipeline,
-            "AutoTP": self.parts > 1 and not self.first.is_pipeline,
+            "AutoTP": self.mp_size > 1 and not self.first.is_pipeline,
             "AutoEP": bool(self._expert_blocks),
             "MoE": self.has_experts and not self._expert_blocks,
         }

@@ -93,7 +93,7 @@ class ModelState:
             self.release = str(scalar(root.get("ds_version")) or "") or None
             self.step = _optional_int(root.get("global_steps"))
             self.replicas = _optional_int(root.get("dp_world_size")) or 1
-            self.parts = _optional_int(root.get("mp_world_size")) or 1
+            self.mp_size = _optional_int(root.get("mp_world_size")) or 1
             self.config = _entries(root.get("ds_config"))
 
     @staticmethod
