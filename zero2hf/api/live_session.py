@@ -112,8 +112,11 @@ class Session:
 
         notes, (document, origin) = Notes(given.general.quiet or process > 0), _document_of(config)
         family = family_of_config(document, origin, options.family)
-        # The model does not know how it was padded. More than by Megatron's default is taken for tokens.
-        job.state.args |= {"make_vocab_size_divisible_by": DIVISOR, "tensor_model_parallel_size": job.state.layout.tp}
+        if not options.vocab_size:  # the model does not know its padding: more than Megatron's default may be tokens
+            job.state.args |= {
+                "make_vocab_size_divisible_by": DIVISOR,
+                "tensor_model_parallel_size": job.state.layout.tp,
+            }
         dtype = options.dtype or main_dtype(job.state.tensors.values())
         translation = Translator(job.state, WHERE, options, notes).run(family, document, origin, dtype)
         if translation.extras:

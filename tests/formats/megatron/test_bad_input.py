@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -123,6 +124,7 @@ def test_unknown_tensor(case, refused, out):
     assert zero2hf.reshard(sliced.checkpoint, out, tp=1, extra="value_head.weight", dry_run=True).tp == 1
     apart = zero2hf.convert(sliced.checkpoint, out, extra="value_head.*", dry_run=True).extra_tensors
     assert apart == ("value_head.weight.tp_rank_0", "value_head.weight.tp_rank_1")
+    refused(sliced, r"how value_head\.weight .* is cut .*--extra", raw=True)
     refused(source, "value_head.weight, which the family qwen2 does not know")
     zero2hf.convert(source.checkpoint, out, extra="value_head.*")
     assert_same(load_file(out / "extra_tensors.safetensors"), {"value_head.weight": torch.ones(2, 48)})
@@ -189,11 +191,20 @@ def test_sinkhorn_routing_is_another_model(case, refused, kind):
     refused(source, "'sinkhorn'", config=source.root / "expected" / "model")
 
 
-def test_an_expert_capacity_is_warned_of(case, out):
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"moe_expert_capacity_factor": 1.0}, "expert capacity"), ({"spec": ["my.layers", "spec"]}, "--spec")],
+)
+def test_what_transformers_cannot_compute_takes_a_waiver(case, out, tmp_path, changes, message):
     source = case("mixtral_dist_ep2")
+    set_args(source, spec=["local"])
     assert not zero2hf.convert(source.checkpoint, out, dry_run=True).warnings
-    set_args(source, moe_expert_capacity_factor=1.0)
-    assert "drops the tokens" in zero2hf.convert(source.checkpoint, out, dry_run=True).warnings[0]
+    set_args(source, **changes)
+    with pytest.raises(zero2hf.ModelError, match=message) as refusal:
+        zero2hf.convert(source.checkpoint, out)
+    (tmp_path / "family.json").write_text(re.search(r"\{.*\}", str(refusal.value))[0])
+    zero2hf.convert(source.checkpoint, out, family=tmp_path / "family.json")
+    assert_same(tensors_in(out), source.expected("model"))
 
 
 def test_a_setting_that_the_arguments_lack_is_warned_of(case, out):
@@ -204,9 +215,12 @@ def test_a_setting_that_the_arguments_lack_is_warned_of(case, out):
     assert "window_size = [7, 0]" in zero2hf.convert(source.checkpoint, out, config=config, dry_run=True).warnings[0]
 
 
-def test_cutting_off_trained_rows_is_warned_of(case, out):
-    result = zero2hf.convert(case("qwen2_dist_tp2_pp2_tied").checkpoint, out, vocab_size=5, dry_run=True)
-    assert "cuts off trained rows" in result.warnings[0] and not any("padding" in note for note in result.notes)
+def test_trained_rows_are_never_cut_off(case, refused, out):
+    source = case("qwen2_dist_tp2_pp2_tied")
+    refused(source, "--vocab-size 299 is too small.*at least 300 tokens", vocab_size=299)
+    with pytest.raises(zero2hf.ModelError, match="at least 300 tokens"):
+        zero2hf.reshard(source.checkpoint, out, vocab_size=299)
+    assert not zero2hf.verify(source.checkpoint, case("qwen2_torch_tp1_pp1_tied").checkpoint, vocab_size=299).ok
 
 
 def test_the_shapes_say_whether_an_mlp_is_gated(case, refused):

@@ -222,8 +222,10 @@ def test_another_models_config_cuts_no_rows(case, tmp_path, out):
     config = shutil.copy(source.root / "expected" / "model" / "config.json", source.checkpoint)
     zero2hf.reshard(source.checkpoint, tmp_path / "cut", tp=1)
     assert saved_args(tmp_path / "cut")["padded_vocab_size"] == 384
-    assert "not compared" in zero2hf.verify(source.checkpoint, tmp_path / "cut").warnings[0]
+    assert zero2hf.verify(source.checkpoint, tmp_path / "cut").ok
     edit_json(source.checkpoint / "config.json", hidden_size=512)
+    assert "--vocab-size" in zero2hf.verify(source.checkpoint, tmp_path / "cut").faults[0]
+    assert zero2hf.verify(source.checkpoint, tmp_path / "cut", vocab_size=300).ok
     with pytest.raises(zero2hf.ModelError, match="of another model: its hidden_size is 512"):
         zero2hf.reshard(source.checkpoint, out, tp=1, config=config)
     assert "not used" in zero2hf.reshard(source.checkpoint, out, tp=1).warnings[0]
@@ -250,16 +252,42 @@ def test_a_critics_head_is_no_vocabulary(case, tmp_path, out, name):
         zero2hf.convert(out, config=source.root / "expected" / "model")
 
 
-@pytest.mark.parametrize(
-    "name", ["decoder.layers.1.input_layernorm.weight", "decoder.final_layernorm.weight", "output_layer.weight"]
-)
-def test_a_missing_tensor_is_warned_of(case, out, name):
-    source = case("llama_torch_tp1_pp1")
-    assert not zero2hf.reshard(source.checkpoint, out, dry_run=True).warnings
+def edit_model(source, without=(), plus=()):
     with editing(source.file("*.pt")) as state:
-        del state["model"][name]
-    assert f"has no {name}." in zero2hf.reshard(source.checkpoint, out, tp=2).warnings[0]
-    assert f"has no {name}." in zero2hf.verify(out).warnings[0]
+        kept = {key: value for key, value in state["model"].items() if not any(part in key for part in without)}
+        state["model"] = kept | {name: torch.ones(1, 48) for name in plus}
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        *("layers.1.input_layernorm.weight", "layers.2.mlp.", "mlp.linear_fc2.weight"),
+        *("word_embeddings.weight", "final_layernorm.weight", "output_layer.weight"),
+    ],
+)
+def test_a_missing_tensor_is_refused(case, out, part):
+    source = case("llama_torch_tp1_pp1")
+    edit_model(source, without=[part])
+    with pytest.raises(zero2hf.CheckpointError, match=f"has no .*{part}"):
+        zero2hf.reshard(source.checkpoint, out, pp=2)
+    assert part in zero2hf.verify(source.checkpoint).faults[0]
+
+
+@pytest.mark.parametrize(
+    ("without", "plus"),
+    [
+        (["output_layer."], ["value_head.weight"]),
+        (["layers.1.self_attention.", "layers.1.input_layernorm."], ["decoder.layers.1.mixer.A_log"]),
+        (["layers.1.self_attention."], ["decoder.layers.1.self_attention.in_proj.weight"]),
+    ],
+    ids=["critic", "Mamba layer", "linear attention"],
+)
+def test_other_heads_and_layers_are_not_missing_tensors(case, out, without, plus):
+    source = case("llama_torch_tp1_pp1")
+    edit_model(source, without, plus)
+    zero2hf.reshard(source.checkpoint, out)
+    assert_same(saved_tensors(out), saved_tensors(source.checkpoint))
+    assert zero2hf.verify(source.checkpoint, out).ok
 
 
 def test_command_line(case, out, capsys):

@@ -77,6 +77,7 @@ def test_gpt2_under_its_old_names(tmp_path, out):
     model = save_model("gpt2", tmp_path / "model")
     expected = tensors_in(model)
     old = {name.removeprefix("transformer."): tensor.clone() for name, tensor in expected.items()}
+    expected["transformer.ln_f.bias"] = old["ln_f.bias"] = old["ln_f.bias"].float() / 3  # bfloat16 cannot hold it
     save_file(old | {"h.0.attn.bias": torch.ones(1, 1, 4, 4)}, tmp_path / "old.safetensors")
     result = zero2hf.reshard(tmp_path / "old.safetensors", out, config=model)
     assert "h.0.attn.bias" in result.warnings[0]
@@ -108,6 +109,15 @@ def test_a_router_that_megatron_does_not_build(tmp_path, out):
         zero2hf.reshard(save_model("mixtral", tmp_path / "normalised", num_experts_per_tok=1), out)
     plain = save_model("qwen3_moe", tmp_path / "plain", num_experts_per_tok=1, norm_topk_prob=False)
     assert "--moe-router-pre-softmax" in zero2hf.reshard(plain, out).megatron_args
+
+
+def test_weights_that_transformers_skips_must_be_named(tmp_path, out):
+    model = save_model("deepseek_v3", tmp_path / "model")
+    mtp = {"model.layers.61.eh_proj.weight": torch.ones(2)}
+    save_file({name: tensor.clone() for name, tensor in tensors_in(model).items()} | mtp, model / "model.safetensors")
+    with pytest.raises(zero2hf.ModelError, match=r"layers\.61.*--extra"):
+        zero2hf.reshard(model, out)
+    assert "layers.61" in zero2hf.reshard(model, out, extra="model.layers.61").warnings[0]
 
 
 def test_command_line(case, out, capsys):
@@ -194,6 +204,7 @@ def test_refused_options(case, out, options, message):
         ("llama", {"num_hidden_layers": 3}, r"model\.layers\.3\..* has no place"),
         ("llama", {"num_hidden_layers": 5}, r"nothing for model\.layers\.4\."),
         ("deepseek_v3", {"num_experts_per_tok": 2}, "ranks a group"),
+        ("deepseek_v3", {"rms_norm_eps": 1e-5}, "epsilon of 1e-05, and transformers 1e-06"),
     ],
 )
 def test_refused_configs(tmp_path, out, name, changes, message):

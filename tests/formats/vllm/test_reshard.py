@@ -158,11 +158,12 @@ def test_dtype_spares_the_scales_and_the_routers_bias(saved, out):
     assert transformers.AutoConfig.from_pretrained(out).dtype == torch.float16
 
 
-def test_a_wider_tensor_is_rounded_with_a_warning(saved, out):
+def test_a_wider_tensor_is_rounded_only_on_request(saved, out):
     case = saved("qwen2_tp2")
     edit_weights(model_of(case), lambda t: t.update({"model.norm.weight": t["model.norm.weight"].float()}))
-    result = reshard(model_of(case), out, tp=2)
-    assert any("Rounded to bfloat16" in warning and "model.norm.weight" in warning for warning in result.warnings)
+    with pytest.raises(ModelError, match=r"would round model\.norm\.weight. Pass --dtype"):
+        reshard(model_of(case), out, tp=2)
+    reshard(model_of(case), out, tp=2, dtype="bf16")
     assert_same(ranks_in(out), ranks_in(case.checkpoint))
 
 

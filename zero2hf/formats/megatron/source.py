@@ -10,7 +10,7 @@ from zero2hf.core.model import Model
 from zero2hf.core.parallel import with_rows
 from zero2hf.core.results import Inspection
 from zero2hf.engine.blocks import storages_of
-from zero2hf.errors import UsageError
+from zero2hf.errors import ModelError, UsageError
 from zero2hf.filesystems.files import is_dir, matching, read_json
 from zero2hf.formats.base import Named, Source, tensor_infos
 from zero2hf.formats.megatron import folders, modelscope_folder, names
@@ -18,11 +18,12 @@ from zero2hf.formats.megatron.families.configs import fitting_families
 from zero2hf.formats.megatron.families.family import BUILT_IN
 from zero2hf.formats.megatron.families.normalized_args import normalized_args
 from zero2hf.formats.megatron.families.to_hf import MegatronBuilder, config_for
-from zero2hf.formats.megatron.families.vocabulary import recorded_size
+from zero2hf.formats.megatron.families.vocabulary import own_config, recorded_size, true_size
 from zero2hf.formats.megatron.read.copies import check_copies
 from zero2hf.formats.megatron.read.missing_tensors import require_no_gaps
 from zero2hf.formats.megatron.read.reader import MegatronCheckpoint, read_megatron
 from zero2hf.formats.megatron.read.torch_dist import open_items, read_table
+from zero2hf.libraries.transformers.config import vocabulary_of
 from zero2hf.models.model_folders import ModelFolders
 from zero2hf.notes import Notes
 from zero2hf.options import ModelOptions
@@ -91,19 +92,33 @@ class MegatronSource(Source[MegatronCheckpoint]):
     def likely_model(self) -> None:
         """Its names are never transformers'."""
 
+    def _token_count(self, rows: int) -> int | None:
+        state, options = self.checkpoint.state, self.model_options
+        if not options.vocab_size and (recorded := recorded_size(state.args, rows)):
+            return recorded
+        config = own_config(state, self.location, options, self.notes) if "num_layers" in state.args else None
+        configured = vocabulary_of(config[0]) if config else None
+        if options.vocab_size or configured:
+            return true_size(state.args, rows, options.vocab_size, configured, self.location.tag)
+        return None
+
     def native_pair(self, other: Source[MegatronCheckpoint]) -> tuple[Named, Named]:
-        """Where nothing says which rows are padding, those that only one side has must be zero."""
-        states = [self.checkpoint.state, other.checkpoint.state]
-        sides = [dict(state.tensors) for state in states]
-        for name in set(names.vocabulary_in(sides[0])) & set(names.vocabulary_in(sides[1])):
-            rows = [side[name].shape[0] for side in sides]
-            given = self.model_options.vocab_size
-            sizes = [given or recorded_size(state.args, number) for state, number in zip(states, rows, strict=True)]
-            if None in sizes and (size := sizes[0] or sizes[1]) and size < rows[sizes.index(None)]:
-                self.notes.warn(f"Only one of the two says that there are {size} tokens. Later rows were not compared.")
-            for side, size in zip(sides, sizes, strict=True):
-                side[name] = with_rows(side[name], size or next(filter(None, sizes), max(rows)))
-        return sides[0], sides[1]
+        """Rows that may be tokens on either side are compared. Those that only one side has must be zero."""
+        assert isinstance(other, MegatronSource)
+        ours, theirs = dict(self.checkpoint.state.tensors), dict(other.checkpoint.state.tensors)
+        for name in set(names.vocabulary_in(ours)) & set(names.vocabulary_in(theirs)):
+            rows = [ours[name].shape[0], theirs[name].shape[0]]
+            tokens = [self._token_count(rows[0]), other._token_count(rows[1])]
+            longer = rows.index(max(rows))
+            if rows[0] != rows[1] and tokens[longer] is None and tokens[1 - longer]:
+                raise ModelError(
+                    f"{(self, other)[longer].location.tag} has {max(rows)} rows in {name}, of which the other kept "
+                    f"{min(rows)}, and does not say how many are tokens. Pass --vocab-size with the tokenizer's size."
+                )
+            sizes = [count or number for count, number in zip(tokens, rows, strict=True)]
+            for side, size in zip((ours, theirs), sizes, strict=True):
+                side[name] = with_rows(side[name], size if all(tokens) else max(sizes))
+        return ours, theirs
 
     def describe(self, report: Inspection) -> tuple[Inspection, list[str]]:
         checkpoint, state = self.checkpoint, self.checkpoint.state

@@ -6,12 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
-from zero2hf.core.location import Location
 from zero2hf.core.model import Document, Model, Tensors
 from zero2hf.core.plan import Plan
 from zero2hf.core.results import Resharding
 from zero2hf.errors import ModelError
-from zero2hf.filesystems.files import read_json
 from zero2hf.formats.base import Target
 from zero2hf.formats.megatron import modelscope_folder, names
 from zero2hf.formats.megatron.families.configs import fitting_families
@@ -19,6 +17,7 @@ from zero2hf.formats.megatron.families.family import BUILT_IN, Family, family_of
 from zero2hf.formats.megatron.families.from_hf import to_megatron
 from zero2hf.formats.megatron.families.normalized_args import normalized_args
 from zero2hf.formats.megatron.families.to_hf import refuse_deepspeed_options
+from zero2hf.formats.megatron.families.vocabulary import own_config
 from zero2hf.formats.megatron.folders import RELEASE, TRACKER
 from zero2hf.formats.megatron.read.missing_tensors import require_no_gaps
 from zero2hf.formats.megatron.source import MegatronSource
@@ -27,19 +26,11 @@ from zero2hf.formats.megatron.write.modelscope import not_gpt3, plan_modelscope,
 from zero2hf.formats.megatron.write.padding import vocabulary_of
 from zero2hf.formats.megatron.write.planning import plan_megatron, plan_release, with_family
 from zero2hf.libraries.transformers import config as config_edits
-from zero2hf.models import model_folders
 from zero2hf.models.matching.completion import is_named
 from zero2hf.notes import Notes
 from zero2hf.options import LayoutRequest, ModelOptions
 from zero2hf.text import some
 from zero2hf.transforms import all_in, rounded
-
-# An argument, and the keys under which a config has the same value.
-_CONFIG_KEYS = {
-    "hidden_size": ("hidden_size", "n_embd"),
-    "num_layers": ("num_hidden_layers", "n_layer"),
-    "num_attention_heads": ("num_attention_heads", "n_head"),
-}
 
 
 def _chosen(state: State, options: ModelOptions, notes: Notes) -> State:
@@ -55,25 +46,6 @@ def _chosen(state: State, options: ModelOptions, notes: Notes) -> State:
         notes.warn("--extra names no tensor that could be left out: those that a family knows always stay.")
     tensors = {name: tensor for name, tensor in state.tensors.items() if name not in unwanted}
     return replace(state, tensors=rounded(Tensors(tensors, dtypes=all_in(tensors, options.dtype))))
-
-
-def _own_config(state: State, location: Location, options: ModelOptions, notes: Notes) -> tuple[Document, Path] | None:
-    """Another model's config would have rows of this one's tokens cut off."""
-    given = options.config or options.base
-    if not (
-        origin := model_folders.ModelFolders(location, replace(options, config=given), None, None, notes).find_config()
-    ):
-        return None
-    document = read_json(origin)
-    sizes = document.get("text_config") or document
-    for name, keys in _CONFIG_KEYS.items():
-        if (found := next((sizes[key] for key in keys if key in sizes), None)) != state.args.get(name):
-            problem = f"{origin} is of another model: its {keys[0]} is {found}, not {state.args.get(name)}."
-            if given:
-                raise ModelError(f"{problem} Pass the right --config, or --vocab-size.")
-            notes.warn(f"{problem} It is not used.")
-            return None
-    return document, origin
 
 
 def _family_of(state: State, config: tuple[Document, Path] | None, named: str | None, where: Path) -> Family | None:
@@ -99,8 +71,6 @@ class MegatronTarget(Target[Resharding]):
     def _checked(self, state: State) -> State:
         where, options = self.source.location.tag, self.source.model_options
         refuse_deepspeed_options(options)
-        if names.EMBEDDING not in state.tensors:
-            raise ModelError(f"{where} lacks {names.EMBEDDING}. Use another step.")
         require_no_gaps(state, where)
         state = _chosen(state, options, self.source.notes)
         if unjoined := next((name for name in state.tensors if names.UNJOINED in name), None):
@@ -116,13 +86,13 @@ class MegatronTarget(Target[Resharding]):
             return None  # a family must translate the arguments, or stand in for them
         location, options, notes = self.source.location, self.source.model_options, self.source.notes
         state, where = self._checked(state), location.tag
-        config = _own_config(state, location, options, notes)
+        config = own_config(state, location, options, notes)
         family = _family_of(state, config, options.family, where)
         rows, tokens = (
             state.tensors[names.EMBEDDING].shape[0],
             config_edits.vocabulary_of(config[0]) if config else None,
         )
-        vocabulary = vocabulary_of(state.args, rows, options.vocab_size, tokens, where, notes)
+        vocabulary = vocabulary_of(state.args, rows, options.vocab_size, tokens, where)
         state.iteration = None if where.name == RELEASE else state.iteration
         plan = plan_megatron(state, vocabulary, self, self.layout)
         if state.iteration is not None:

@@ -15,7 +15,7 @@ from zero2hf.core.model import Model, json_bytes
 from zero2hf.core.parallel import Layout
 from zero2hf.core.plan import Folder, Plan
 from zero2hf.core.results import Resharding
-from zero2hf.errors import UsageError
+from zero2hf.errors import ModelError, UsageError
 from zero2hf.filesystems.files import list_folder, matching
 from zero2hf.formats.base import Target
 from zero2hf.formats.megatron.families.from_hf import as_in_family
@@ -55,13 +55,16 @@ def layout_of(request: LayoutRequest) -> Layout:
     return Layout(tp, request.pp or len(request.num_layers_per_pp_rank or [0]), ep)
 
 
-def _in_one_dtype(tensors: Mapping[str, LazyTensor], dtype: DType, notes: Notes) -> dict[str, LazyTensor]:
+def _in_one_dtype(tensors: Mapping[str, LazyTensor], dtype: DType, is_asked: bool) -> dict[str, LazyTensor]:
     """vLLM holds all but the routers' correction bias in the model's dtype."""
     if dtype not in (BFLOAT16, FLOAT16, FLOAT32):
         raise UsageError(f"vLLM does not run in {dtype}. Pass --dtype bf16, fp16 or fp32.")
     odd = [name for name, t in tensors.items() if t.dtype != dtype and not name.endswith(".e_score_correction_bias")]
-    if rounded := [name for name in odd if tensors[name].dtype.itemsize >= dtype.itemsize]:
-        notes.warn(f"Rounded to {dtype}, as vLLM would on loading: {some(rounded)}. --dtype fp32 avoids that.")
+    if not is_asked and (lossy := [name for name in odd if tensors[name].dtype.itemsize >= dtype.itemsize]):
+        raise ModelError(
+            f"vLLM holds a model in one dtype, and {dtype} would round {some(lossy)}. "
+            "Pass --dtype: fp32 keeps every bit."
+        )
     return {**tensors, **{name: cast(tensors[name], dtype) for name in odd}}
 
 
@@ -138,7 +141,14 @@ class VllmTarget(Target[Resharding]):
         layout, family = layout_of(self.layout), family_of(model.config.get("model_type"))
         _, skeleton, tensors = as_in_family(model, where, self.source.model_options, notes)
         config, dtype, counts = skeleton.model.config, skeleton.dtype, self.layout.num_layers_per_pp_rank
-        sharding = Sharding(_in_one_dtype(tensors, dtype, notes), config, layout.tp, layout.pp, layout.ep > 1, counts)
+        sharding = Sharding(
+            _in_one_dtype(tensors, dtype, bool(self.source.model_options.dtype)),
+            config,
+            layout.tp,
+            layout.pp,
+            layout.ep > 1,
+            counts,
+        )
         settings = _settings(sharding, layout, dtype, notes)
         environment = {_PARTITION: ",".join(map(str, counts))} if counts and layout.pp > 1 else {}
         if not has_tokenizer(model.files):

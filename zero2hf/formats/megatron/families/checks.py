@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import json
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,8 @@ from zero2hf.core.model import Document
 from zero2hf.engine.compare import same_values
 from zero2hf.errors import ModelError
 from zero2hf.formats.megatron import names
-from zero2hf.formats.megatron.families.family import Family
+from zero2hf.formats.megatron.arguments import Args
+from zero2hf.formats.megatron.families.family import BUILT_IN, Family
 from zero2hf.libraries import import_modules
 from zero2hf.options import ModelOptions
 from zero2hf.tensors import DType, LazyTensor
@@ -19,6 +21,7 @@ from zero2hf.text import some
 if TYPE_CHECKING:
     from zero2hf.libraries.transformers.skeleton import Skeleton
 
+_OWN_SPECS = ("local", "megatron.core.models.gpt.gpt_layer_specs")
 _ADVICE = "Pass the --config of the model that was trained."
 
 
@@ -85,10 +88,28 @@ def require_buildable(args: Mapping[str, object], origin: Path) -> None:
         )
 
 
-def caveat(args: Mapping[str, object]) -> str | None:
-    if args["multi_latent_attention"] and args["layernorm_epsilon"] != 1e-6:
-        return (
-            f"In the norms of the latent attention Megatron uses an epsilon of {args['layernorm_epsilon']} and "
-            "transformers always 1e-06, so their logits differ slightly."
+def _unmatched(args: Args) -> Iterator[tuple[str, str]]:
+    if factor := args.get("moe_expert_capacity_factor"):
+        yield (
+            "moe_expert_capacity_factor",
+            f"with an expert capacity of {factor} Megatron drops tokens, in evaluation too, and transformers none",
         )
-    return None
+    spec = args.get("spec")
+    if spec and not str(spec[0] if isinstance(spec, list) else spec).startswith(_OWN_SPECS):
+        yield "spec", f"its layers are built by --spec {spec}, whose code is unknown"
+    if args.get("multi_latent_attention") and (epsilon := args["layernorm_epsilon"]) != 1e-6:
+        yield (
+            "layernorm_epsilon",
+            f"in the norms of the latent attention Megatron uses an epsilon of {epsilon}, and transformers 1e-06",
+        )
+
+
+def require_same_function(args: Args, family: Family, where: Path) -> None:
+    """Refuse arguments for which transformers has no setting at all, unless the family waives them."""
+    if found := {name: cause for name, cause in _unmatched(args) if name not in family.unchecked_args}:
+        extends = family.model_type if family.model_type in BUILT_IN else "..."
+        waiver = json.dumps({"extends": extends, "unchecked_args": [*family.unchecked_args, *found]})
+        raise ModelError(
+            f"The model of {where} would give other logits in Megatron and in transformers: "
+            f"{'; '.join(found.values())}. To accept that, pass --family with a file that holds {waiver}."
+        )

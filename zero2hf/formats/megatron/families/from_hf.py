@@ -20,7 +20,6 @@ from zero2hf.notes import Notes
 from zero2hf.options import ModelOptions
 from zero2hf.tensors import DType, LazyTensor
 from zero2hf.text import some
-from zero2hf.transforms import rounded
 
 if TYPE_CHECKING:
     from zero2hf.libraries.transformers.skeleton import Skeleton
@@ -39,10 +38,13 @@ class MegatronModel:
 def _without_leftovers(
     tensors: Mapping[str, LazyTensor], skeleton: Skeleton, options: ModelOptions, notes: Notes
 ) -> dict[str, LazyTensor]:
-    def is_leftover(name: str) -> bool:
-        return is_derived(name) or skeleton.ignores(name) or is_named(name, options.extra)
-
-    leftovers = {name for name in tensors if skeleton.target(name) is None and is_leftover(name)}
+    strays = [name for name in tensors if skeleton.target(name) is None]
+    leftovers = {name for name in strays if is_derived(name) or is_named(name, options.extra)}
+    if unnamed := [name for name in strays if name not in leftovers and skeleton.ignores(name)]:
+        raise ModelError(
+            f"{skeleton.name} does not load {some(unnamed)}, so the output would be without them. "
+            "If that is right, name them with --extra."
+        )
     if leftovers:
         notes.warn(f"Left out, as no part of {skeleton.name}: {some(sorted(leftovers))}.")
     return {name: tensor for name, tensor in tensors.items() if name not in leftovers}
@@ -78,9 +80,7 @@ def as_in_family(model: Model, where: Path, options: ModelOptions, notes: Notes)
     loaded = checks.loaded_whole(saved, skeleton, where)
     tied = skeleton.model.config.tie_word_embeddings
     if not all(map(family.holder_of, saved)) or (tied and not saved.keys() >= set(family.parts_of(names.EMBEDDING))):
-        if not options.dtype and (wider := [n for n, t in saved.items() if t.dtype.itemsize > dtype.itemsize]):
-            notes.warn(f"{some(wider)} may be rounded to {dtype}, as transformers would. --dtype fp32 avoids that.")
-        saved = rounded(skeleton.save(loaded, like=(), only=False))  # the table has today's usual names
+        saved = dict(skeleton.save(loaded, like=(), only=False).values)  # the table has today's usual names
 
     holders = {name: holder for name in saved if (holder := family.holder_of(name))}
     if unknown := [name for name in saved if name not in holders]:
@@ -97,7 +97,6 @@ def to_megatron(model: Model, where: Path, options: ModelOptions, notes: Notes) 
     family, skeleton, tensors = as_in_family(model, where, options, notes)
     args = configs.args_of(skeleton.model.config, family, skeleton.origin)
     checks.require_buildable(args, skeleton.origin)
-    if caveat := checks.caveat(args):
-        notes.warn(caveat)
+    checks.require_same_function(args, family, skeleton.origin)
     fused = _fused(tensors, family, args, where)
     return MegatronModel(family, skeleton.dtype, args | {"vocab_size": fused[names.EMBEDDING].shape[0]}, fused)

@@ -21,6 +21,7 @@ from zero2hf.formats.megatron.read.reader import MegatronCheckpoint
 from zero2hf.formats.megatron.state import State
 from zero2hf.libraries.side_files import collect_code, collect_side_files, has_tokenizer
 from zero2hf.models import raw
+from zero2hf.models.matching.completion import is_named
 from zero2hf.models.model_folders import ModelFolders
 from zero2hf.notes import Notes
 from zero2hf.options import ModelOptions
@@ -58,6 +59,11 @@ class MegatronBuilder:
         dtype = options.dtype or checkpoint.precision
         self._notes.remark("Only the weights are exported: no optimizer, RNG or _extra_state (FP8 scaling) entries.")
         if unjoined := [name for name in self._state.tensors if names.UNJOINED in name]:
+            if unnamed := [name for name in unjoined if not is_named(name, options.extra)]:
+                raise ModelError(
+                    f"No rule says how {unnamed[0].partition(names.UNJOINED)[0]} in {where} is cut over "
+                    "tensor-parallel ranks. Name it with --extra to keep each rank's part apart."
+                )
             self._notes.warn(f"No rule says how these are cut, so each rank's part stays apart: {some(unjoined)}.")
         if options.raw:
             return Model(dtype, raw.as_trained(checkpoint.weights, options.dtype))
@@ -102,8 +108,7 @@ class MegatronBuilder:
 
     def _files(self, sources: ModelFolders, skeleton: Skeleton) -> dict[str, bytes]:
         files = collect_side_files(sources.folders) | {"config.json": json_bytes(skeleton.document)}
-        if self._options.trust_remote_code:
-            files |= collect_code(files, sources.folders)
+        files |= collect_code(files, sources.folders)
         if "generation_config.json" not in files and (derived := skeleton.generation_config()):
             files["generation_config.json"] = derived
         if not has_tokenizer(files):

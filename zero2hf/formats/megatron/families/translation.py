@@ -12,7 +12,7 @@ from zero2hf.formats.megatron.arguments import Args
 from zero2hf.formats.megatron.families import checks, configs, fusions
 from zero2hf.formats.megatron.families.family import Family
 from zero2hf.formats.megatron.families.normalized_args import ZERO_CENTRED, normalized_args
-from zero2hf.formats.megatron.families.vocabulary import least_size, true_size
+from zero2hf.formats.megatron.families.vocabulary import true_size
 from zero2hf.formats.megatron.state import State
 from zero2hf.models.matching.completion import is_named
 from zero2hf.notes import Notes
@@ -46,6 +46,7 @@ class Translator:
             tensors, saved = self._with_plain_norms(tensors, dtype), saved | {ZERO_CENTRED: False}
         configs.require_agreement(saved, args, family, where, origin)
         checks.require_known_experts(tensors, args["num_experts"], where)
+        checks.require_same_function(saved | args, family, where)
         self._warn_of_doubts(saved, args, family)
 
         values, origins = self._translate(tensors, family, args, document["vocab_size"])
@@ -73,8 +74,8 @@ class Translator:
         if names.EMBEDDING not in tensors:
             raise ModelError(f"{self._where} lacks {names.EMBEDDING}. Use another step, or --raw for what is there.")
         rows, configured = tensors[names.EMBEDDING].shape[0], document.get("vocab_size")
-        size = true_size(saved, rows, self._options.vocab_size, configured, self._where, self._notes)
-        if least_size(saved, rows) <= size < rows:
+        size = true_size(saved, rows, self._options.vocab_size, configured, self._where)
+        if size < rows:
             self._notes.remark(f"The vocabulary has {size} tokens; {rows - size} rows of padding are left out.")
         return size
 
@@ -102,15 +103,6 @@ class Translator:
                 f"The config implies {some(unrecorded)}, which the arguments in {self._where} do not record. "
                 "Check that training used the same."
             )
-        if factor := saved.get("moe_expert_capacity_factor"):
-            self._notes.warn(
-                f"With a moe_expert_capacity_factor of {factor}, Megatron drops the tokens that overflow an expert. "
-                "transformers drops none, so its logits differ."
-            )
-        if saved.get("spec"):
-            self._notes.warn(f"It was trained with --spec {saved['spec']}, whose code may differ from the family's.")
-        if caveat := checks.caveat(args):
-            self._notes.warn(caveat)
 
     def _translate(
         self, tensors: dict[str, LazyTensor], family: Family, args: Args, vocabulary: int

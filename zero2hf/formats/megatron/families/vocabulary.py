@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
+from zero2hf.core.location import Location
+from zero2hf.core.model import Document
 from zero2hf.errors import ModelError
+from zero2hf.filesystems.files import read_json
 from zero2hf.formats.megatron.arguments import Args
+from zero2hf.formats.megatron.state import State
+from zero2hf.models.model_folders import ModelFolders
 from zero2hf.notes import Notes
+from zero2hf.options import ModelOptions
 
 DIVISOR = 128  # Megatron's default for make_vocab_size_divisible_by
+# An argument, and the keys under which a config has the same value.
+_CONFIG_KEYS = {
+    "hidden_size": ("hidden_size", "n_embd"),
+    "num_layers": ("num_hidden_layers", "n_layer"),
+    "num_attention_heads": ("num_attention_heads", "n_head"),
+}
 
 
 def _most_padding(args: Args) -> int | None:
@@ -34,7 +47,7 @@ def least_size(args: Args, rows: int) -> int:
     return recorded_size(args, rows) or (0 if padding is None else rows - padding)
 
 
-def true_size(args: Args, rows: int, given: int | None, configured: int | None, where: Path, notes: Notes) -> int:
+def true_size(args: Args, rows: int, given: int | None, configured: int | None, where: Path) -> int:
     size = given or configured or recorded_size(args, rows)
     if size is None:
         raise ModelError(
@@ -46,12 +59,28 @@ def true_size(args: Args, rows: int, given: int | None, configured: int | None, 
             f"The embedding in {where} has {rows} rows, too few for a vocabulary of {size}. "
             "Check --config, or pass --vocab-size with the tokenizer's size."
         )
-    least = least_size(args, rows)
-    if size < least and not given:
+    if size < (least := least_size(args, rows)):
+        too_small = f"--vocab-size {size}" if given else f"The config's vocab_size of {size}"
+        remedy = "Raise it to" if given else "Pass --vocab-size with"
         raise ModelError(
-            f"The config's vocab_size is {size}, but by its arguments {where} was trained with at least {least} "
-            "tokens, so rows would be lost. Pass --vocab-size with the tokenizer's size."
+            f"{too_small} is too small: by its arguments {where} was trained with at least {least} tokens, so rows "
+            f"would be lost. {remedy} the tokenizer's size, or {rows} to keep every row."
         )
-    if size < least:
-        notes.warn(f"--vocab-size {size} cuts off trained rows: by its arguments there were {least} or more.")
     return size
+
+
+def own_config(state: State, location: Location, options: ModelOptions, notes: Notes) -> tuple[Document, Path] | None:
+    """Another model's config would have rows of this one's tokens cut off."""
+    given = options.config or options.base
+    if not (origin := ModelFolders(location, replace(options, config=given), None, None, notes).find_config()):
+        return None
+    document = read_json(origin)
+    sizes = document.get("text_config") or document
+    for name, keys in _CONFIG_KEYS.items():
+        if (found := next((sizes[key] for key in keys if key in sizes), None)) != state.args.get(name):
+            problem = f"{origin} is of another model: its {keys[0]} is {found}, not {state.args.get(name)}."
+            if given:
+                raise ModelError(f"{problem} Pass the right --config, or --vocab-size.")
+            notes.warn(f"{problem} It is not used.")
+            return None
+    return document, origin

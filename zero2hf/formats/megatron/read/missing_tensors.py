@@ -3,42 +3,69 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import product
 
 from zero2hf.errors import CheckpointError
-from zero2hf.formats.megatron import names
+from zero2hf.formats.megatron import cuts, names
 from zero2hf.formats.megatron.state import State
 from zero2hf.text import some
 
-# With these, layers differ in more than having experts or not.
-_HETEROGENEOUS = (
-    "heterogeneous_layers_config_path",
-    "hybrid_override_pattern",
-    "hybrid_layer_pattern",
-    "linear_attention_freq",
-)
+# With these, a layer may lack attention or an MLP altogether.
+_HYBRID = ("heterogeneous_layers_config_path", "hybrid_override_pattern", "hybrid_layer_pattern")
+_BLOCK_OF_NORM = {"input_layernorm": "self_attention", "pre_mlp_layernorm": "mlp"}
+_PARTNERS = {"linear_qkv": "linear_proj", "linear_fc1": "linear_fc2", "linear_fc2": "linear_fc1"}
+_FINAL_NORMS = ("decoder.final_layernorm.weight", "decoder.final_norm.weight")
+_BODY = ("embedding.", "decoder.", "mtp.", *names.VISION)
+
+
+def _called_for(held: set[str], experts: int) -> set[str]:
+    """`held`, with each linear module's partner, and with the same tensors for every expert."""
+    expected = set(held)
+    for module, partner in _PARTNERS.items():
+        ending = f".{module}.weight"
+        expected.update(f"{name.removesuffix(ending)}.{partner}.weight" for name in held if name.endswith(ending))
+    parts = {(expert[1], expert[3]) for expert in map(names.EXPERT.fullmatch, expected) if expert}
+    return expected | {names.of_expert(block, number, rest) for block, rest in parts for number in range(experts)}
 
 
 def _lacking_in_layers(state: State) -> Iterator[str]:
-    layers: dict[int, set[str]] = {}
+    """A layer's attention or MLP is compared with those of its own kind: dense, of experts, or unknown."""
+    blocks: dict[tuple[str, int], set[str]] = {}
+    unknown: set[tuple[str, int]] = set()
     for layer in filter(None, map(names.LAYER.fullmatch, state.tensors)):
-        layers.setdefault(int(layer[1]), set()).add(layer[2])
-    kinds: dict[bool, list[int]] = {}
-    for number, held in layers.items():
-        kinds.setdefault(any(".experts." in name for name in held), []).append(number)
+        module = layer[2].partition(".")[0]
+        key = _BLOCK_OF_NORM.get(module, module), int(layer[1])
+        held = blocks.setdefault(key, set())
+        if cuts.kind_of(layer[0], state.tensors):
+            held.add(layer[2])
+        else:
+            unknown.add(key)
+    if not unknown and not any(map(state.args.get, _HYBRID)):
+        for key in product(_BLOCK_OF_NORM.values(), names.layers_in(state.tensors)):
+            blocks.setdefault(key, set())
+
+    alike: dict[tuple[str, bool, bool], dict[int, set[str]]] = {}
+    for (block, number), held in blocks.items():
+        kind = block, any(map(names.EXPERT.fullmatch, held)), (block, number) in unknown
+        alike.setdefault(kind, {})[number] = held
     experts = state.args.get("num_experts")
-    for numbers in kinds.values():
-        expected = {name for number in numbers for name in layers[number]}
-        parts = {(expert[1], expert[3]) for expert in map(names.EXPERT.fullmatch, expected) if expert}
-        if isinstance(experts, int) and experts <= len(state.tensors):
-            expected.update(names.of_expert(block, n, rest) for block, rest in parts for n in range(experts))
-        yield from (names.in_layer(number, name) for number in numbers for name in sorted(expected - layers[number]))
+    experts = experts if isinstance(experts, int) and experts <= len(state.tensors) else 0
+    for (block, _, is_unknown), layers in alike.items():
+        if not is_unknown:
+            expected = _called_for(set().union(*layers.values()), experts) or {block}
+            for number, held in layers.items():
+                yield from (names.in_layer(number, name) for name in sorted(expected - held))
 
 
 def require_no_gaps(state: State, where: object) -> None:
-    ends = ["decoder.final_layernorm.weight"]
-    ends += [names.OUTPUT] if state.args.get("untie_embeddings_and_output_weights") else []
-    lacking = [name for name in ends if name not in state.tensors]
-    lacking += [] if any(map(state.args.get, _HETEROGENEOUS)) else _lacking_in_layers(state)
+    tensors = state.tensors
+    lacking = [] if names.EMBEDDING in tensors else [names.EMBEDDING]
+    lacking += _lacking_in_layers(state)
+    if not any(name in tensors for name in _FINAL_NORMS):
+        lacking.append(_FINAL_NORMS[0])
+    has_head = any(not name.startswith(_BODY) for name in tensors)  # a critic's may go by any name
+    if state.args.get("untie_embeddings_and_output_weights") and not has_head:
+        lacking.append(names.OUTPUT)
     if lacking:
         raise CheckpointError(
             f"{where} has no {some(lacking)}, which its arguments and its other layers call for. Use another step: "

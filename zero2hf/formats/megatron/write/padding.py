@@ -8,7 +8,6 @@ from typing import NamedTuple
 from zero2hf.errors import UsageError
 from zero2hf.formats.megatron.arguments import Args
 from zero2hf.formats.megatron.families.vocabulary import DIVISOR, adds_tokens, least_size, recorded_size, true_size
-from zero2hf.notes import Notes
 
 
 class Vocabulary(NamedTuple):
@@ -17,12 +16,8 @@ class Vocabulary(NamedTuple):
     divisor: int | None  # with which training padded it; None where a converter chose the rows
 
 
-def vocabulary_of(
-    args: Args, rows: int, given: int | None, configured: int | None, where: Path, notes: Notes
-) -> Vocabulary:
-    tokens = (
-        true_size(args, rows, given, configured, where, notes) if given or configured else recorded_size(args, rows)
-    )
+def vocabulary_of(args: Args, rows: int, given: int | None, configured: int | None, where: Path) -> Vocabulary:
+    tokens = true_size(args, rows, given, configured, where) if given or configured else recorded_size(args, rows)
     divisor = args.get("make_vocab_size_divisible_by")
     if not isinstance(divisor, int) or divisor < 1:
         return Vocabulary(rows, tokens, None)
