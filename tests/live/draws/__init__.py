@@ -2,9 +2,5 @@
 
 usage: python -m tests.live.draws [--keep FOLDER] SEEDS...    such as 7, or 0-299
 
-Like `tests.live.training`, these modules patch DeepSpeed and accelerate, so pytest never imports them.
+Only `architectures` and `drawing` may be imported by pytest: the other modules patch DeepSpeed and accelerate.
 """
-
-import importlib
-
-importlib.import_module("tests.corpus.generator.cpu")  # before torch and transformers

@@ -8,6 +8,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+from tests.corpus.generator import cpu  # noqa: F401  (before torch and transformers)
 from tests.corpus.generator.forks import in_forks, run_ranks
 
 from . import drawing, judging, training

@@ -132,7 +132,7 @@ def _random_lora(architecture):
     return peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False, task_type=architecture.task)
 
 
-def _method_settings(rng, method, architecture):
+def method_settings(rng, method, architecture):
     """Small sizes, and now and then another value for each switch and choice that the config declares."""
     fields = {each.name: each for each in dataclasses.fields(PEFT_TYPE_TO_CONFIG_MAPPING[method])}
     settings = {name: value for name, value in _SMALL.items() if name in fields}
@@ -203,17 +203,19 @@ def _draw(seed, rng):
             draw.wrapping = "named"
         draw.freeze = "lora_A" if rng.random() < 0.1 else None
         mergeable = draw.wrapping != "stacked" and not draw.settings.keys() & _NOT_MERGED
+        if draw.settings.get("init_lora_weights") in ("pissa", "olora", "mica"):  # merged only with their frozen part
+            mergeable = mergeable and saver == "engine"
         draw.merge = mergeable and rng.random() < 0.5
     else:
         draw.method = METHODS[seed // 2 % len(METHODS)]
-        draw.settings = _method_settings(rng, draw.method, architecture)
+        draw.settings = method_settings(rng, draw.method, architecture)
         draw.wrapping = rng.choice(["model"] * 3 + ["named"])
     draw.settings["task_type"] = None if draw.wrapping == "backbone" else architecture.task
     draw.unfreeze = rf"{architecture.norm}\.weight" if rng.random() < 0.15 else None
     return draw
 
 
-def _write_inputs(draw):
+def write_inputs(draw):
     architecture = ARCHITECTURES[draw.architecture]
     torch.manual_seed(draw.seed)
     architecture.write_base("base")
@@ -225,11 +227,15 @@ def _write_inputs(draw):
 
 
 def write_draw(seed):
-    """Write the first draw of this seed that PEFT can train without DeepSpeed, and its base. Failing that, the last."""
+    """Write the first draw of this seed that works in PEFT alone, and its base. Failing that, the last."""
     rng = random.Random(seed)
     for _ in range(ATTEMPTS):
         draw = _draw(seed, rng)
-        _write_inputs(draw)
+        write_inputs(draw)
         with suppress(Exception):
-            draw.build().train()(**draw.batch()).loss.backward()
+            model = draw.build().train()
+            model(**draw.batch()).loss.backward()
+            for layer in model.modules():
+                if draw.merge and isinstance(layer, peft.tuners.lora.LoraLayer):
+                    layer.merge()
             return

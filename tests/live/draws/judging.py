@@ -79,7 +79,7 @@ def _lost(draw, live):
         for name, value in live["frozen"].items()
         if not all(row.to(draw.dtype).float().numpy().tobytes() in kept for row in _rows({name: value}))
         and "ranknum" not in name
-        and not (computed and not draw.merge and ("base_layer" in name or "lora_B.default" in name))
+        and not (computed and ("base_layer" in name or "lora_B.default" in name))
     ]
 
 

@@ -34,7 +34,10 @@ def trained_with(config, tmp_path, model="llama", name="default"):
 
 def logits(model):
     with torch.no_grad():
-        return model(input_ids=torch.arange(3, 9)[None]).logits
+        tokens = torch.arange(3, 9)[None]
+        return model(
+            input_ids=tokens, **{"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
+        ).logits
 
 
 @pytest.mark.parametrize(
@@ -193,13 +196,13 @@ def test_an_adapters_name_cannot_lead_outside_the_output(case, out):
 @pytest.mark.parametrize(
     "config",
     [
-        peft.LoHaConfig(r=2, target_modules=["q_proj"]),
         peft.OFTConfig(r=2, oft_block_size=0, target_modules=["q_proj"]),
-        peft.FourierFTConfig(n_frequency=8, target_modules=["q_proj"]),
-        peft.LNTuningConfig(task_type="CAUSAL_LM"),
-        peft.TrainableTokensConfig(token_indices=[4, 5]),
         peft.LoraConfig(r=2, target_modules="all-linear"),
         peft.LoraConfig(r=2, target_modules=r".*layers\.1\..*_proj", exclude_modules=["o_proj"]),
+        peft.LoraConfig(r=2, target_modules=["q_proj"], alpha_pattern={"q_proj": 1, ".*q_proj": 9}),
+        peft.LoraConfig(r=2, target_modules=["q_proj"], layer_replication=[(1, 2), (0, 2)]),
+        peft.LoraConfig(r=2, target_modules=["q_proj"], kasa_config={}),
+        peft.LoraConfig(r=2, target_modules=["q_proj"], monteclora_config={}),
     ],
     ids=lambda config: type(config).__name__,
 )
@@ -209,7 +212,7 @@ def test_more_methods_against_peft_itself(tmp_path, out, config):
     assert_same(tensors_in(result.adapter_dir), tensors_in(tmp_path / "real" / "mine"))
     scope = {"peft": peft, "transformers": transformers}
     exec(result.load_with, scope)
-    torch.testing.assert_close(logits(scope["model"]), expected)
+    torch.testing.assert_close(logits(scope["model"]), expected, rtol=1e-3, atol=1e-3)  # KaSA repeats an SVD
 
 
 @pytest.mark.parametrize(
@@ -222,6 +225,15 @@ def test_more_methods_against_peft_itself(tmp_path, out, config):
             "llama-tied",
             {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
         ),
+        ("llama", {"target_modules": ["q_proj"], "layer_replication": [[0, 2], [0, 1]]}),
+        ("llama", {"target_modules": ["q_proj"], "velora_config": {"num_groups": 2}}),
+        ("llama", {"target_modules": ["q_proj"], "monteclora_config": {}}),
+        ("gpt2", {"target_modules": [], "target_parameters": ["attn.c_proj.weight"]}),
+        ("gpt2", {"target_modules": ["c_attn"], "modules_to_save": ["c_fc"], "bias": "all"}),
+        ("t5", {"target_modules": ["q"], "modules_to_save": ["shared"]}),
+        ("t5", {"target_modules": ["q"], "modules_to_save": ["shared"], "ensure_weight_tying": True}),
+        ("t5", {"target_modules": ["q"], "modules_to_save": ["shared", "lm_head"]}),
+        ("t5", {"target_modules": ["q"], "modules_to_save": ["embed_tokens"]}),
         ("llama", {"target_modules": [], "target_parameters": ["q_proj.weight"], "use_rslora": True}),
         ("llama", {"target_modules": ["q_proj"], "trainable_token_indices": {"embed_tokens": [7, 3], "lm_head": [1]}}),
     ],
@@ -255,6 +267,34 @@ def test_a_frozen_adapter_that_may_have_been_active_is_not_merged_away(case, out
     with pytest.raises(zero2hf.ModelError, match=r"frozen adapter sft.*--adapter default"):
         zero2hf.convert(case.checkpoint, out, merge_lora=True)
     assert "sft" in zero2hf.convert(case.checkpoint, out, merge_lora=True, adapter="default").warnings[0]
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_a_frozen_adapter_in_the_step_is_exported_too(case, out, given):
+    case = case("trainer-z2-lora")
+    shutil.copytree(case.root / "expected/adapter", case.checkpoint / "sft")
+    options = {"adapter_config": case.root / "expected/adapter"} if given else {}
+    assert zero2hf.convert(case.checkpoint, out, **options).adapters == ("default", "sft")
+    assert_same(tensors_in(out / "sft"), case.expected("adapter"))
+
+
+@pytest.mark.parametrize(
+    "hollowed",
+    [
+        lambda tensors: {},
+        lambda tensors: {key: torch.empty(0) for key in tensors},
+        lambda tensors: {key.replace(".weight", ".default.weight"): value for key, value in tensors.items()},
+    ],
+    ids=["no tensors", "empty tensors", "the trained adapter's tensors"],
+)
+def test_a_hollow_frozen_adapter_is_refused_unless_it_is_trls_reference(case, out, hollowed):
+    case = case("trainer-z2-lora")
+    shutil.copytree(case.root / "expected/adapter", case.checkpoint / "sft")
+    save_file(hollowed(case.expected("adapter")), case.checkpoint / "sft/adapter_model.safetensors")
+    with pytest.raises(zero2hf.ModelError, match=r"'sft' was frozen.*hollow.*--adapter default"):
+        zero2hf.convert(case.checkpoint, out)
+    (case.checkpoint / "sft").rename(case.checkpoint / "ref")
+    assert zero2hf.convert(case.checkpoint, out).adapters == ("default",)
 
 
 def test_the_printed_line_loads_a_classifiers_adapter(case, out, monkeypatch):

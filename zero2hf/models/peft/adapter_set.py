@@ -15,7 +15,7 @@ from zero2hf.models.peft.adapters import AdapterParts, adapter_tensors, gather_a
 from zero2hf.models.peft.checks import check_against_peft, check_by_names
 from zero2hf.models.peft.configs import CONFIG_NAME, DEFAULT, AdapterConfig, find_adapter_configs
 from zero2hf.models.peft.merging import require_mergeable
-from zero2hf.models.peft.names import PEFT_PREFIX
+from zero2hf.models.peft.names import PEFT_PREFIX, parse_names
 from zero2hf.models.training_names import SplitWeights, TrainingNames
 from zero2hf.notes import Notes
 from zero2hf.options import ModelOptions
@@ -98,9 +98,13 @@ class AdapterSet:
     def _copy(self, name: str, config: AdapterConfig, trained: Collection[str]) -> list[AdapterParts]:
         """A frozen adapter, from the file beside its config."""
         tensors = config.weights_beside()
-        own = [tensor for key, tensor in tensors.items() if is_method_key(key, config)]
-        if own and all(tensor.numel for tensor in tensors.values()):
-            return [AdapterParts(name, config, tensors, is_copied=True)]
+        # Given a state dict without this adapter, PEFT saves the others' tensors in its place, under their names.
+        parsed = parse_names(tensors, self.method_prefixes())
+        others = {key for key, each in parsed.items() if each.adapter in trained}
+        own = [key for key in tensors.keys() - others if is_method_key(key, config)]
+        adapter = AdapterParts(name, config, tensors, is_copied=True)
+        if own and not adapter.absent_factors and all(tensor.numel for tensor in tensors.values()):
+            return [adapter]
         if name == _REFERENCE and not self._options.adapter:
             return []
         raise ModelError(
@@ -216,11 +220,11 @@ def holds_changed_base(adapter: AdapterParts, parts: SplitWeights, merging: bool
     held = [f"{module}.weight" in tensors for module in adapter.targets]
     if all(held):
         return True
+    require_repeatable(config)
     if merging or any(held):
         raise ModelError(
             f"{config.origin} was initialised with {config.initialisation}, which changed the base weights, and "
             "the checkpoint lacks that changed base. Export the adapter alone, or give --base the changed base "
             "with an --adapter-config whose init_lora_weights is true."
         )
-    require_repeatable(config)
     return False

@@ -76,11 +76,6 @@ class AdapterParts:
         partners = (f"{match[1]}{'B' if match[2] == 'A' else 'A'}{match[3] or ''}" for match in matches)
         return [key for key in partners if key not in self.tensors]
 
-    def whole(self, parts: SplitWeights) -> list[LazyTensor]:
-        """The whole tensors of the base model that it replaces on loading."""
-        tensors = parts.tensors
-        return [*self.modules.values(), *(tensors[name] for name in map(base_name, self.borrowed) if name in tensors)]
-
 
 def base_name(key: str) -> str:
     return unwrapped(key.removeprefix(PEFT_PREFIX))

@@ -105,4 +105,4 @@ def check_against_peft(adapter: AdapterParts, skeleton: Skeleton) -> None:
         if base_name(key) in skeleton.shapes:
             adapter.borrowed.setdefault(key, True)
         elif f".{MODULES_TO_SAVE}." not in key and not config.is_computed_on_load(key):
-            raise config.misfit(f"it expects {key}")
+            raise config.misfit(f"it expects {key} (if training dropped layers, pass the model's own --config instead)")

@@ -131,6 +131,11 @@ def merge_patches(adapter: AdapterParts, fit: Fit | None) -> dict[str, Patch]:
 
 
 def apply_patch(patch: Patch, name: str, tensor: LazyTensor | None, adapter: AdapterParts) -> LazyTensor:
+    if tensor is None and name.endswith(".bias") and adapter.config.document.get("lora_bias"):
+        raise ModelError(
+            f"{adapter.config.origin} uses lora_bias, and the model has no {name} to merge that into. "
+            "Leave out --merge-lora to get the adapter."
+        )
     try:
         if tensor is None:
             raise ValueError("the base model has no such tensor")

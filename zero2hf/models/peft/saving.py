@@ -128,7 +128,9 @@ def _prompt_encoder(config: AdapterConfig) -> Any:
         if "word_embeddings" not in inspect.signature(kind).parameters:
             return kind(config.for_peft(inference_mode=False)).eval()
         start = {"prompt_tuning_init": "RANDOM"} if "prompt_tuning_init" in config.document else {}
-        return kind(config.for_peft(inference_mode=True, **start), None).eval()
+        settings = config.for_peft(inference_mode=True, **start)
+        settings.token_dim = config.document.get("token_dim")  # CPT's config forgets it
+        return kind(settings, None).eval()
 
 
 def prompt_encoder_names(config: AdapterConfig) -> set[str]:
