@@ -136,10 +136,11 @@ class AdapterSet:
     def gather(self, parts: SplitWeights, rescue: bool) -> list[AdapterParts]:
         """The adapters to export, those in the checkpoint first."""
         chosen = self._options.adapter
-        if self.main_config.get("peft_type") == "XLORA":
+        mixes_experts = self.main_config.get("peft_type") == "XLORA"
+        if mixes_experts:
             _drop_experts(parts, self._config_for(DEFAULT, [DEFAULT]))
         trained = [name for name, weights in parts.adapters.items() if any(w.tensor for w in weights.values())]
-        frozen = self._frozen(trained) if trained else {}
+        frozen = self._frozen(trained) if trained and not mixes_experts else {}
         names = [*trained, *frozen]
         if chosen and chosen not in names:
             raise ModelError(f"The model has no adapter '{chosen}'. Give --adapter one of: {some(names, 9)}.")
