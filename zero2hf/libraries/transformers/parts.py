@@ -33,9 +33,10 @@ def submodels(model: Any) -> dict[str, Any]:
 def part_classes(model: Any) -> Iterator[tuple[Any, Any, Document]]:
     """Each part's class, config class and config. The language model comes with each of its heads too."""
     text = model.config.get_text_config()
-    by_task = internals.class_names(text.model_type) if text is not model.config else {}
-    with_heads = [getattr(transformers, name, None) for names in by_task.values() for name in names]
-    found = [(cls, text) for cls in with_heads if cls]
+    types = (text.model_type, model.config.model_type) if text is not model.config else ()
+    names = [name for each in types for names in internals.class_names(each).values() for name in names]
+    with_heads = (getattr(transformers, name, None) for name in names)
+    found = [(cls, text) for cls in with_heads if getattr(cls, "config_class", None) is type(text)]
     found += [(type(module), module.config) for module in submodels(model).values()]
     distinct = {(cls, type(config), config.to_json_string(use_diff=True)): None for cls, config in found}
     for model_class, config_class, text_of_config in distinct:

@@ -132,13 +132,16 @@ class Skeleton(skeleton.Skeleton):
         return dict(self._last_load[1])
 
     def _without_tied_copies(self, tensors: Mapping[str, LazyTensor]) -> list[str]:
-        """The config alone proves no tie: a name goes only if the checkpoint shares it too."""
-        patterns, dropped = internals.tied_patterns(self.model), set()
+        """The names to save. One goes only if it shares its values with the name that loading ties it to."""
+        patterns = internals.tied_patterns(self.model)
+        dropped: set[str] = set()
         for tie in self.ties:
-            for tensor in {tensors[name] for name in tie if name in self.required}:
-                same = sorted(name for name in tie if name in self.required and tensors[name] is tensor)
-                listed = [name for name in same if any(re.search(pattern, name) for pattern in patterns)]
-                dropped.update(listed[: len(same) - 1])
+            names = sorted(name for name in tie if name in self.required)
+            copies = [name for name in names if any(re.search(pattern, name) for pattern in patterns)]
+            if originals := {tensors[name] for name in names if name not in copies}:
+                dropped.update(name for name in copies if originals == {tensors[name]})
+            elif len({tensors[name] for name in names}) == 1:
+                dropped.update(copies[:-1])
         return [name for name in self.required if name not in dropped]
 
     def save(self, tensors: Mapping[str, LazyTensor], like: Collection[str], only: bool) -> Tensors:
