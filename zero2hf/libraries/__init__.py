@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from zero2hf.options import ModelOptions
 
 # Each has a module `library` with a `LIBRARY`. The first to claim a config has it.
-_PACKAGES = ("transformers",)
+_PACKAGES = ("diffusers", "transformers", "sentence_transformers")
 _DEFAULT = "transformers"
 
 

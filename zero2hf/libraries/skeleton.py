@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from zero2hf.core.model import Document, Tensors
+from zero2hf.errors import ModelError
+from zero2hf.notes import Notes
+from zero2hf.options import ModelOptions
 from zero2hf.tensors import DType, LazyTensor, Shape
 
 
@@ -144,3 +148,28 @@ def subclasses(parent: Any) -> Iterator[Any]:
     for child in parent.__subclasses__():
         yield child
         yield from subclasses(child)
+
+
+@contextmanager
+def needing_extra(extra: str, config: Path) -> Iterator[None]:
+    """Surrounds the import of an optional library."""
+    try:
+        yield
+    except (ImportError, RuntimeError) as error:  # lazy modules turn the first into the second
+        raise ModelError(
+            f"{config} needs {extra}, which cannot be imported: {error!s:.200}. "
+            f"Install it with: pip install 'zero2hf[{extra}]'"
+        ) from error
+
+
+def warn_unchecked(library: str, name: str, document: Document, options: ModelOptions, notes: Notes) -> None:
+    """Say that the model `name`, which has the config `document`, is exported without a skeleton."""
+    message = "The tensors keep their training names and were not checked against a model"
+    if options.no_model_check:
+        notes.warn(f"{message}.")
+        return
+    if document.get("auto_map") and not options.trust_remote_code:
+        remedy = " --trust-remote-code runs its code to check them."
+    else:
+        remedy = "" if options.imports else " --import MODULE brings in your own class."
+    notes.warn(f"{message}, since {library} has no class for {name}.{remedy}")

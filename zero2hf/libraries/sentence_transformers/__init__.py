@@ -1,0 +1,1 @@
+"""sentence-transformers: modules in sequence, of which the first usually wraps a model of transformers."""
