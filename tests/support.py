@@ -1,9 +1,11 @@
 """Reading the corpus and judging outputs, with the real libraries only."""
 
 import json
+import multiprocessing
 import os
 import shutil
 import struct
+import sys
 import tarfile
 import threading
 import time
@@ -195,3 +197,12 @@ def count_in_flight(monkeypatch, owner, name, seconds):
 
     monkeypatch.setattr(owner, name, slowly)
     return counts
+
+
+def in_fork(function):
+    process = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(function()))
+    process.start()
+    process.join(60)
+    process.kill()
+    process.join()
+    return process.exitcode

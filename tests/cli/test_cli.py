@@ -1,4 +1,5 @@
 import json
+import shlex
 import sys
 
 import filelock
@@ -7,6 +8,8 @@ import pytest
 import transformers
 
 from tests.support import assert_same, edit_torch_file, run_cli, tensors_in
+from zero2hf.cli.parser import COMMANDS, parse
+from zero2hf.options import RECORDS, declared
 
 
 @pytest.mark.parametrize("command", [[], ["convert"]])
@@ -70,3 +73,27 @@ def test_control_characters_in_names_do_not_reach_the_terminal(case, capsys, wor
     )
     _, printed, said = run_cli(capsys, words[0], case.checkpoint, *words[1:], *[case.base] * (words[-1] == "--config"))
     assert "head\\x1b" in printed and (printed + said).replace("\n", "").isprintable()
+
+
+def test_without_arguments_it_lists_the_commands(capsys):
+    status, printed, _ = run_cli(capsys)
+    assert status == 2 and all(f"\n  {name} " in printed for name in COMMANDS)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_has_examples_that_parse_and_a_default_for_each_value(capsys, name):
+    status, printed, _ = run_cli(capsys, name, "--help")
+    assert status == 0 and "\ngeneral:" in printed
+    examples = printed.partition("\nexamples:\n")[2].splitlines()
+    assert examples
+    for example in examples:
+        words = shlex.split(example.partition("&&")[0], comments=True)[1:]
+        parse(name, words[name != "convert" :])
+    for record in RECORDS:
+        for option_name, option in declared(record, name):
+            assert option.shown or "action" in option.argparse, option_name
+
+
+def test_a_sweep_prints_each_step_once(run, capsys):
+    _, printed, said = run_cli(capsys, "sweep", run.save(1, 2).folder, "--raw")
+    assert [(printed + said).count(f"{run.step(number)}/") for number in (1, 2)] == [1, 1]

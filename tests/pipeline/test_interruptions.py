@@ -1,7 +1,6 @@
 """Signals and I/O errors, at many points of convert and strip."""
 
 import errno
-import multiprocessing
 import os
 import resource
 import shutil
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import run_cli
+from tests.support import in_fork, run_cli
 from zero2hf.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
@@ -76,15 +75,6 @@ def striking(point=None, blow=None):
             yield counts
         finally:
             signal.signal(signal.SIGINT, previous)
-
-
-def in_fork(function):
-    process = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(function()))
-    process.start()
-    process.join(60)
-    process.kill()
-    process.join()
-    return process.exitcode
 
 
 def files_in(root):

@@ -41,7 +41,13 @@ def _inspect(location: Location, options: Options) -> Inspection:
     report = Inspection("export", location.tag, next_command=_command("verify", location.tag))
     is_step = location.trainer is not NO_TRAINER
     if is_step:
-        report = replace(report, kind="checkpoint", trainer=location.trainer.name, finished=is_finished(location))
+        report = replace(
+            report,
+            kind="checkpoint",
+            trainer=location.trainer.name,
+            format=location.format,
+            finished=is_finished(location),
+        )
     faults = Faults(collects=True)
     needs: list[str] = []
     with faults.noting():

@@ -87,7 +87,7 @@ def _print(lines: Iterable[str], stream: TextIO | None = None, escape: Callable[
         for line in lines:
             print(escape(line).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
     except BrokenPipeError:  # `| head` has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # noqa: TID251
 
 
 def _call(name: str, arguments: dict[str, Any], on_step: Callable[[zero2hf.SweptStep], None]) -> Any:

@@ -27,6 +27,7 @@ TARGETS = {
     "convert": "zero2hf.formats.huggingface.target:HuggingFaceTarget",
     "strip": "zero2hf.formats.deepspeed.strip:StripTarget",
 }
+LIVE_SESSION = "zero2hf.formats.megatron.live.session:Session"
 _resolve = cache(resolve_name)
 
 
@@ -47,3 +48,8 @@ def source_classes(from_training: bool = True) -> Iterator[tuple[str, type[Sourc
 
 def target_classes() -> list[type[Target[Any]]]:
     return list(dict.fromkeys(map(target_class, TARGETS | LAYOUT_TARGETS)))
+
+
+def live_session_class() -> Any:
+    """What reads the memory of a running job. It imports torch."""
+    return _resolve(LIVE_SESSION)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -55,6 +55,7 @@ class Source(ABC, Generic[Saved]):
     """Reads one saved state. The class methods recognise the format's files, and an instance reads them."""
 
     from_training: ClassVar[bool] = True  # False for an export, which is made from a checkpoint and is no step
+    has_model_names: ClassVar[bool] = True  # its tensors are named as in the model that was trained
     pointers: ClassVar[tuple[str, ...]] = ("latest",)  # files beside the tags that name the newest
 
     location: Location
@@ -154,7 +155,8 @@ class Source(ABC, Generic[Saved]):
     def likely_model(self) -> Model | None:
         """A guess at `to_model` that needs no library: the training names, as they are."""
         options, trainer = self.model_options, self.location.trainer
-        if options.raw or options.no_model_check or options.base or options.prefix or trainer.wraps:
+        is_plain = not (options.raw or options.no_model_check or options.base or options.prefix or trainer.wraps)
+        if not (is_plain and self.has_model_names and self.from_training):
             return None
         weights = {name: weight for name, weight in clean_names(self.checkpoint.weights).items() if not weight.tied_to}
         if TrainingNames(weights).parsed or any(".experts." in name for name in weights):
@@ -253,6 +255,11 @@ class Target(ABC, Generic[Result]):
     def likely_folder(self, model: Model, force: bool) -> Folder | None:
         """The weights files of `Source.likely_model`, if it pays to start on them early."""
         return None
+
+    @classmethod
+    def ranks(cls, model: Model, layout: LayoutRequest) -> Sequence[Callable[[], Named]]:
+        """For an inference engine that is fed from memory: what makes the tensors of each of its ranks."""
+        raise UsageError(f"{cls.__name__} writes only files.")
 
     @property
     def folder(self) -> Path:

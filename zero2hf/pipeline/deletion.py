@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from zero2hf.containers import hf_weights
-from zero2hf.core import side_files
+from zero2hf.core import manifest, side_files
+from zero2hf.core.location import Location
 from zero2hf.filesystems.files import children_of, is_dir, is_file, link_chain, matching, read_small, real_path
-from zero2hf.formats.base import Source
+from zero2hf.formats.base import Source, split_by_names
 from zero2hf.models.peft.configs import CONFIG_NAME, DEFAULT
-from zero2hf.models.training_names import TrainingNames, clean_names
 from zero2hf.options import ModelOptions
 from zero2hf.text import some
 
@@ -32,37 +32,32 @@ def _files_of(source: Source[Any]) -> list[Path]:
     return files
 
 
-def entanglements(doomed: Path, first: Source[Any], kept: Source[Any]) -> Iterator[str]:
-    """How deleting `doomed`, which the user named for `first`, would take `kept` with it."""
-    real, place = real_path(doomed), kept.location.tag
-    if real_path(first.location.tag) == real_path(place):
-        yield f"Both paths lead to {real_path(place)}, so nothing would be left. Give the export's own folder."
-        return
+def _entanglement(folder: Path, doomed: Source[Any], kept: Source[Any]) -> str | None:
+    """How deleting `folder` would take `kept` with it."""
+    location, place, real = doomed.location, kept.location.tag, real_path(folder)
+    if real_path(location.tag) == real_path(place):
+        return f"Both paths lead to {real_path(place)}, so nothing would be left. Give the export's own folder."
     for path in _files_of(kept):
         if not any(entry.is_relative_to(real) for entry in link_chain(path)):
             continue
-        outside = first.location.default_output
         if not real_path(path.parent).is_relative_to(real):
             advice = "Convert again into a folder of its own."
-        elif place == first.location.output_in_step and is_dir(outside) and not real_path(outside).is_relative_to(real):
-            advice = f"Verify and keep {outside} instead."
-        elif not real_path(path).is_relative_to(real_path(first.location.tag)):
-            advice = f"Move it out, or name and delete only {first.location.tag}."
+        elif place == location.output_in_step and is_dir(location.default_output):
+            advice = f"Verify and keep {location.default_output} instead."
+        elif not real_path(path).is_relative_to(real_path(location.step_folder)):
+            advice = f"Move it out, or name and delete only {location.step_folder}."
+        elif not real_path(path).is_relative_to(real_path(location.tag)):
+            advice = f"Move it out, or name and delete only {location.tag}."
         else:
             advice = "Move it out first."
-        yield f"{path} lies in {doomed} or links into it, and would be deleted with it. {advice}"
-        return
+        return f"{path} lies in {folder} or links into it, and would be deleted with it. {advice}"
+    return None
 
 
-def _adapters_in(folder: Path) -> dict[str, Path]:
-    """The adapters that a trainer saved in `folder`, by name."""
-    configs = [folder / name for name in matching(folder, (CONFIG_NAME, f"*/{CONFIG_NAME}"))]
-    own = [
-        path.parent
-        for path in configs
-        if not matching(path.parent, ("zero2hf.json", "latest")) or path.parent == folder
-    ]
-    return {DEFAULT if path == folder else path.name: path for path in own if path.name != _REFERENCE}
+def _own_folders(location: Location, patterns: tuple[str, ...]) -> list[Path]:
+    """Those of a trainer's folders that go with the step."""
+    root = location.step_folder if location.trainer.levels_up else location.tag.parent
+    return [folder for folder in location.folders(patterns) if folder.is_relative_to(root)]
 
 
 def _code_in(folder: Path) -> set[str]:
@@ -72,34 +67,46 @@ def _code_in(folder: Path) -> set[str]:
     return {f"{module}.py" for module in re.findall(r'(\w+)\.\w+"', references) if is_file(folder / f"{module}.py")}
 
 
-def left_behind(source: Source[Any], export: Source[Any]) -> Iterator[str]:
+def _adapters_of(source: Source[Any]) -> tuple[set[str], set[str]]:
+    """The names of the adapters in the rank files, and of those that the trainer saved beside them."""
+    trained = {parsed.adapter for parsed in split_by_names(source.checkpoint)[0].parsed.values()}
+    saved = set()
+    for folder in _own_folders(source.location, source.location.trainer.adapter):
+        subfolders = (path for path in children_of(folder) if not matching(path, (manifest.NAME, "latest")))
+        for path in (folder, *subfolders):
+            if is_file(path / CONFIG_NAME) and hf_weights.find_entry(path, hf_weights.ADAPTER_ENTRIES):
+                saved.add(DEFAULT if path == folder else path.name)
+    if len(trained) == 1 and not trained & saved:  # the top folder serves a single adapter of any name
+        saved.discard(DEFAULT)
+    return trained - {_REFERENCE}, saved - {_REFERENCE}
+
+
+def _left_behind(source: Source[Any], export: Source[Any]) -> Iterator[str]:
     """The adapters and the model code that lie in the step and not in its export."""
     location, place = source.location, export.location.tag
-    root = location.step_folder if location.trainer.levels_up else location.tag.parent
-    inside = [each for each in location.folders(location.trainer.config) if each.is_relative_to(root)]
-    for folder in inside:
+    for folder in _own_folders(location, location.trainer.config):
         if lacking := sorted(name for name in _code_in(folder) if not is_file(place / name)):
             yield f"The model's code {some(lacking)} is in {folder} and not in {place}. Convert it without --raw."
 
-    exported = export.to_model(ModelOptions()).adapters
-    trained = {parsed.adapter for parsed in TrainingNames(clean_names(source.checkpoint.weights)).parsed.values()}
-    saved = {
-        name: path
-        for folder in location.folders(location.trainer.adapter)
-        if folder.is_relative_to(root)
-        for name, path in _adapters_in(folder).items()
-        if hf_weights.find_entry(path, hf_weights.ADAPTER_ENTRIES)
-    }
-    if len(trained) == 1 and not trained & saved.keys():  # the top folder serves a single adapter of any name
-        saved.pop(DEFAULT, None)
-    everything = trained | saved.keys()
-    is_state_dict = (
-        not exported
-        and export.checkpoint.weights.keys() & source.checkpoint.weights.keys()
-        and not is_file(place / "config.json")
-    )
-    if len(everything) > 1 and everything - (trained if is_state_dict else {each.name for each in exported}):
+    trained, saved = _adapters_of(source)
+    model = export.to_model(ModelOptions())
+    is_state_dict = not model.adapters and not model.config_path
+    if is_state_dict and matching(place, ["generation_config.json", "tokenizer_config.json"]):
+        yield f"{place} has a model's other files, and lacks its config.json. Convert it again."
+    exported = trained if is_state_dict else {adapter.name for adapter in model.adapters}
+    if len(trained | saved) > 1 and (trained | saved) - exported:
         yield (
-            f"{location.step_folder} holds the adapters {some(sorted(everything), 9)}, and {place} does not hold "
-            "them all. Convert it without --adapter, --merge-lora and --raw, and keep that export too."
+            f"{location.step_folder} holds the adapters {some(sorted(trained | saved), 9)}, and {place} does not "
+            "hold them all. Convert it without --adapter, --merge-lora and --raw, and keep that export too."
         )
+
+
+def losses(path: Path, doomed: Source[Any], kept: Source[Any]) -> Iterator[str]:
+    """What deleting `path`, which the user named for `doomed`, would lose although `kept` has the same tensors."""
+    location = doomed.location
+    folder = location.tag if doomed.from_training and is_file(path) else path
+    yield from filter(None, [_entanglement(folder, doomed, kept)])
+    if doomed.from_training and not kept.from_training:
+        yield from _left_behind(doomed, kept)
+        if location.siblings and folder != location.tag:
+            yield f"{folder} holds other models too ({some(location.siblings)}). Verify and delete each tag by itself."

@@ -25,6 +25,7 @@ from zero2hf.filesystems.base import is_local
 from zero2hf.filesystems.files import (
     exists,
     is_file,
+    is_link,
     lexists,
     link_chain,
     matching,
@@ -67,7 +68,8 @@ class ReplacementRule:
     """Applies the rule to the folders of one plan. It reads each file once, however often it is asked."""
 
     def __init__(self, plan: Plan[Any], source: Source[Any], options: GeneralOptions) -> None:
-        self._options, self._location = options, source.location
+        self._options, self._step = options, real_path(source.location.step_folder)
+        self._root = plan.folders[-1].path
         self._finite = FiniteCheck(plan.buffers, source.model_options.allow_nonfinite)
         tensors = (each.tensor for folder in plan.folders for file in folder.files.values() for each in file.placements)
         inputs = {storage.file.path for storage in storages_of(tensors)}
@@ -87,10 +89,17 @@ class ReplacementRule:
 
     def _links_into_source(self, folder: Path, name: str) -> bool:
         """Whether a file lives only as long as the checkpoint, although its folder lies elsewhere."""
-        step, real = real_path(self._location.step_folder), real_path(folder / name)
-        if real == real_path(folder) / name:
+        path = folder / name
+        if not is_link(path):
             return False
-        return real in self._inputs or any(entry.is_relative_to(step) for entry in link_chain(folder / name))
+        return real_path(path) in self._inputs or any(entry.is_relative_to(self._step) for entry in link_chain(path))
+
+    def _require_own_subfolders(self, folder: Folder) -> None:
+        if real_path(self._root).is_relative_to(self._step):  # the user has chosen to write there
+            return
+        for subfolder in {(folder.path / name).parent for name in folder.files}:
+            if subfolder.is_relative_to(self._root) and real_path(subfolder).is_relative_to(self._step):
+                raise OutputError(f"{subfolder} is a link into the checkpoint. Remove it, or choose another folder.")
 
     def _was_changed(self, folder: Path, name: str, previous: Manifest | None) -> bool:
         return previous is not None and previous.crc(name) not in (None, self._crc(folder / name))
@@ -102,6 +111,7 @@ class ReplacementRule:
         return self._was_changed(folder, name, previous) and _is_well_formed(folder / name)
 
     def _is_right(self, folder: Folder, name: str, previous: Manifest | None) -> bool:
+        """Whether the file that is there can stand for the planned one. Its bytes are always read."""
         path, layout = folder.path / name, folder.files[name]
         if not is_file(path):
             return False
@@ -116,12 +126,8 @@ class ReplacementRule:
             return not is_damaged and side_files.is_equivalent(name, content, present, was_edited)
         if self._options.force or source_file(path).size != layout.size:
             return False
-        if (
-            folder.manifest
-            and previous
-            and folder.manifest.has_the_weights_of(previous)
-            and previous.crc(name) is not None
-        ):
+        new = folder.manifest
+        if new and previous and new.has_the_weights_of(previous) and previous.crc(name) is not None:
             return previous.crc(name) == self._crc(path)
         return bool(self._once(path, layout, lambda: file_matches(path, layout, self._options.num_proc, self._finite)))
 
@@ -160,14 +166,14 @@ class ReplacementRule:
     def apply(self, folder: Folder) -> Replacement:
         """What must change in `folder`. Raises `OutputError` if that is not allowed."""
         require_folder(folder.path)
+        self._require_own_subfolders(folder)
         previous = Manifest.read(folder.path) if folder.manifest else None
         right = [name for name in folder.files if self._is_right(folder, name, previous)]
         sound = {name: 0 for name in right if not self._links_into_source(folder.path, name)}
         if folder.manifest:
             sound = {name: self._crc(folder.path / name) or 0 for name in sound}
-        stale = [
-            name for name in dict.fromkeys(folder.stale()) if name not in folder.files and lexists(folder.path / name)
-        ]
+        unplanned = (name for name in dict.fromkeys(folder.stale()) if name not in folder.files)
+        stale = [name for name in unplanned if lexists(folder.path / name)]
         wrong = [name for name in folder.files if name not in sound]
 
         # Entry files are taken away while anything else changes, so that no loader meets a mixture.

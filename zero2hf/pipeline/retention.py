@@ -35,7 +35,7 @@ class Retention:
 
     def __init__(self, options: GeneralOptions) -> None:
         self._options = Options.parse("verify", {"num_proc": options.num_proc, "quiet": True})
-        self._runs: dict[Path, list[Location]] = {}
+        self._runs: dict[Path, dict[Path, list[Location]]] = {}
         self._resumable: dict[object, bool] = {}
 
     def forget_listings(self) -> None:
@@ -62,11 +62,14 @@ class Retention:
                 (read_json if name == _STATE else read_torch_file)(location.step_folder / name)
         return not faults.found
 
-    def _peers(self, location: Location) -> list[Location]:
+    def _peers(self, location: Location) -> dict[Path, list[Location]]:
+        """The models of each step folder in the run, oldest first."""
         run = location.step_folder.parent
         if run not in self._runs:
-            found = steps_of_run(run, depth=1 if location.trainer.levels_up or location.trainer.is_final else 0)
-            self._runs[run] = [step for step in found if step.step_folder.parent == run and step.format]
+            self._runs[run] = {}
+            for step in steps_of_run(run, depth=1 if location.trainer.levels_up or location.trainer.is_final else 0):
+                if step.step_folder.parent == run and step.format:
+                    self._runs[run].setdefault(step.step_folder, []).append(step)
         return self._runs[run]
 
     def _why_in_its_run(self, location: Location) -> str | None:
@@ -74,9 +77,7 @@ class Retention:
         if not numbers_in_name(location) or "best" in step.name:
             return "it is not one of the run's numbered steps"
         # Training resumes from no final model, and one step may hold several models or go by several names.
-        by_folder: dict[Path, list[Location]] = {}
-        for peer in self._peers(location):
-            by_folder.setdefault(peer.step_folder, []).append(peer)
+        by_folder = self._peers(location)
         later: set[Path] = set()
         for folder, models in reversed(by_folder.items()):
             if len(later) == NEWEST_KEPT or folder == step:

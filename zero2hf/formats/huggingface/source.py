@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from zero2hf.containers import hf_weights
+from zero2hf.containers.safetensors_file import read_metadata
 from zero2hf.core.model import Adapter, Model, Tensors, json_bytes
 from zero2hf.core.results import Inspection, TensorInfo
 from zero2hf.errors import ModelError, UsageError
@@ -81,31 +82,26 @@ class HuggingFaceSource(Source[Export]):
         def tensors(part: SavedWeights) -> Tensors:
             return Tensors(part.tensors, dtypes=all_in(part.tensors, options.dtype))
 
-        adapters = [
-            Adapter(
-                export.adapter_name(part),
-                tensors(part),
-                read_json(part.folder / CONFIG_NAME),
-                other_forms={
-                    form.files[0].name: tensors(form)
-                    for form in export.forms
-                    if form.files and form.folder == part.folder
-                },
+        def adapter(part: SavedWeights) -> Adapter:
+            forms = {
+                path.name: replace(tensors(form), metadata=read_metadata(path))
+                for form in export.forms
+                for path in form.files
+                if form.folder == part.folder
+            }
+            return Adapter(
+                export.adapter_name(part), tensors(part), read_json(part.folder / CONFIG_NAME), other_forms=forms
             )
-            for part in export.adapters
-        ]
+
         return Model(
             options.dtype or export.precision,
             tensors(export.model) if export.model else None,
-            adapters=adapters,
+            adapters=list(map(adapter, export.adapters)),
             extras=tensors(export.extras) if export.extras else Tensors(),
             files=files,
             components={str(part.folder.relative_to(self.location.tag)): tensors(part) for part in export.components},
             config_path=config,
         )
-
-    def likely_model(self) -> None:
-        return None
 
     def describe(self, report: Inspection) -> tuple[Inspection, list[str]]:
         export = self.checkpoint
