@@ -98,8 +98,12 @@ def _verdict(draw):
         return (REFUSED if _lost(draw, live) else WRONG), f"refused: {error}"
     torch.manual_seed(draw.seed + 1)  # what loading initialises at random must not be right by chance
     gap = max(_gap(draw, model, live) for model in _loaded(draw, result))
-    lost = f"; no file holds {_lost(draw, live)[:2]}" if _lost(draw, live) else ""
-    return (RIGHT, "") if gap < TOLERANCE[draw.precision] else (WRONG, f"the logits differ by {gap:.2g}{lost}")
+    if not gap < TOLERANCE[draw.precision]:
+        return WRONG, f"the logits differ by {gap:.2g}; in no file: {_lost(draw, live)[:2]}"
+    verification = zero2hf.verify(STEP, "out")
+    if not verification.ok:
+        return WRONG, f"verify fails a right export: {(*verification.faults, *verification.differences)[:2]}"
+    return RIGHT, ""
 
 
 def write_verdict(draw):

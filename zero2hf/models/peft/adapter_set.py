@@ -149,15 +149,15 @@ class AdapterSet:
             frozen = {}
         if chosen and (left := [name for name in names if name not in (chosen, _REFERENCE)]):
             self._notes.warn(f"--adapter {chosen} leaves out {some(left)}. Keep the checkpoint if you need more.")
+        if chosen:
+            frozen = {name: config for name, config in frozen.items() if name == chosen}
+        copies = [copy for name, config in frozen.items() for copy in self._copy(name, config, trained)]
         adapters = [
-            gather_adapter(name, self._config_for(name, trained), parts, rescue)
+            gather_adapter(name, self._config_for(name, trained), parts, rescue, copies)
             for name in trained
             if chosen in (None, name)
         ]
-        for name, config in frozen.items():
-            if chosen in (None, name):
-                adapters += self._copy(name, config, trained)
-        return adapters
+        return adapters + copies
 
     def check(self, adapter: AdapterParts, fit: Fit | None) -> None:
         """Refuse an adapter whose config does not describe it, or that cannot be merged as was asked."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -181,8 +181,21 @@ def _add_frozen_base(adapter: AdapterParts, saved: Mapping[str, LazyTensor], par
             parts.wrapped[name] = key.removeprefix(PEFT_PREFIX)
 
 
-def gather_adapter(name: str, config: AdapterConfig, parts: SplitWeights, rescue: bool) -> AdapterParts:
-    """With `rescue`, base tensors that the checkpoint lacks are added to `parts` from the trainer's file."""
+def _embeddings_in(copies: Sequence[AdapterParts]) -> dict[str, LazyTensor]:
+    """PEFT may save resized embeddings only with a model's first adapter."""
+    return {
+        key: tensor
+        for copy in copies
+        if not copy.config.document.get(MODULES_TO_SAVE)
+        for key, tensor in copy.tensors.items()
+        if key.endswith(tuple(f".{module}.weight" for module in _EMBEDDINGS))
+    }
+
+
+def gather_adapter(
+    name: str, config: AdapterConfig, parts: SplitWeights, rescue: bool, copies: Sequence[AdapterParts]
+) -> AdapterParts:
+    """With `rescue`, base tensors that the checkpoint lacks are added to `parts` from the trainer's files."""
     adapter, weights = AdapterParts(name, config), parts.adapters[name]
     saved = config.weights_beside() if config.in_checkpoint else {}
     own = {parsed: weight for parsed, weight in weights.items() if parsed.attribute != MODULES_TO_SAVE}
@@ -198,7 +211,7 @@ def gather_adapter(name: str, config: AdapterConfig, parts: SplitWeights, rescue
     _borrow(adapter, weights, parts)
     _add_frozen(adapter, saved)
     if rescue:
-        _add_frozen_base(adapter, saved, parts)
+        _add_frozen_base(adapter, _embeddings_in(copies) | saved, parts)
     for parsed, weight in weights.items():
         is_needed = parsed.attribute not in _NOT_SAVED and not config.is_computed_on_load(parsed.key)
         if is_needed and weight.tensor is None and parsed.key not in adapter.tensors:
