@@ -1,6 +1,7 @@
 """Prints a line of JSON for each seed, and then the counts. The status is 1 if any draw was wrong."""
 
 import argparse
+import gc
 import json
 import os
 import sys
@@ -42,6 +43,7 @@ def main() -> int:
     parser.add_argument("seeds", nargs="+", type=seeds_in, help="such as 7, or 0-299")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="leave each draw's files in FOLDER/SEED")
     arguments = parser.parse_args()
+    gc.freeze()  # or each fork copies the libraries' objects as it collects
     counts: Counter[str] = Counter()
     with os.fdopen(os.dup(1), "w") as report:
         os.dup2(2, 1)  # the libraries log to stdout

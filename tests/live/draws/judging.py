@@ -10,6 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 import zero2hf
+from zero2hf import convert, verify  # now, rather than in each fork
 
 from .architectures import ARCHITECTURES
 from .training import STEP
@@ -18,14 +19,16 @@ RIGHT, REFUSED, UNTRAINABLE, WRONG = "right", "rightly refused", "could not be t
 TOLERANCE = {"fp32": 1e-4, "bf16": 0.04}  # as a share of the largest logit
 
 
+def _config_option(draw):
+    return {"adapter_config": "given"} if draw.wrapping == "backbone" else {}
+
+
 def _convert(draw):
     """With the options that a user cannot avoid: what no file of the step says."""
-    options = {"merge_lora": draw.merge}
-    if draw.wrapping == "backbone":
-        options["adapter_config"] = "given"
+    options = {"merge_lora": draw.merge} | _config_option(draw)
     if draw.saver == "engine without frozen" and (not draw.method or draw.wrapping == "backbone"):
         options["base"] = "base"
-    return zero2hf.convert(STEP, "out", **options)
+    return convert(STEP, "out", **options)
 
 
 def _load_model(draw, folder):
@@ -100,7 +103,7 @@ def _verdict(draw):
     gap = max(_gap(draw, model, live) for model in _loaded(draw, result))
     if not gap < TOLERANCE[draw.precision]:
         return WRONG, f"the logits differ by {gap:.2g}; in no file: {_lost(draw, live)[:2]}"
-    verification = zero2hf.verify(STEP, "out")
+    verification = verify(STEP, "out", **_config_option(draw))
     if not verification.ok:
         return WRONG, f"verify fails a right export: {(*verification.faults, *verification.differences)[:2]}"
     return RIGHT, ""
