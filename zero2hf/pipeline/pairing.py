@@ -105,14 +105,19 @@ def _on_paper(source: Source[Any], theirs: Model, folder: Path | None) -> Model:
         configs = sorted(matching(folder, (CONFIG_NAME, f"*/{CONFIG_NAME}")), key=len)[:1]
         attempts += [replace(each, adapter_config=str((folder / name).parent)) for name in configs for each in attempts]
 
-    quiet, errors = copy.copy(source), []
+    quiet, errors, models = copy.copy(source), [], []
     quiet.notes = Notes(silent=True)
     for attempt in attempts:
         try:
-            return quiet.to_model(attempt)
+            models.append(quiet.to_model(attempt))
         except ModelError as error:
             errors.append(error)
-    raise errors[0]
+            continue
+        if models[-1].extras.values.keys() <= theirs.extras.values.keys():  # else the config fits only a part
+            return models[-1]
+    if not models:
+        raise errors[0]
+    return models[0]
 
 
 @dataclass
