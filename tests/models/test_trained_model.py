@@ -214,12 +214,13 @@ def test_what_from_pretrained_cached_is_enough_offline(tmp_path, step, out, monk
     assert_computes(load_strictly(out), model)
 
 
-@pytest.mark.parametrize("stage", [1, 2])
-def test_a_base_does_not_bring_back_layers_that_training_dropped(tmp_path, step, out, stage):
+@pytest.mark.parametrize(("stage", "model_type"), [(1, "llama"), (2, "llama"), (2, "mine")])
+def test_a_base_does_not_bring_back_layers_that_training_dropped(tmp_path, step, out, stage, model_type):
     from_base()
     model = transformers.LlamaForCausalLM.from_pretrained("base", num_hidden_layers=1)
     write_step(model, step, stage)
     shutil.move(step / "config.json", tmp_path / "trained.json")
+    edit_json(tmp_path / "base" / "config.json", model_type=model_type)
     with pytest.raises(zero2hf.ModelError, match=r"layers\.1.*--config") as refusal:
         zero2hf.convert(step, out, base="base")
     assert "--no-model-check" not in str(refusal.value)

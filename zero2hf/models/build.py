@@ -21,7 +21,7 @@ from zero2hf.models import adapter_base, raw
 from zero2hf.models.composite import build_parts
 from zero2hf.models.hints import Hints
 from zero2hf.models.matching import submodule
-from zero2hf.models.matching.base_weights import require_only_frozen_absent
+from zero2hf.models.matching.base_weights import require_last_layers, require_only_frozen_absent
 from zero2hf.models.matching.completion import Completed, Completer, is_named
 from zero2hf.models.matching.match import Fit
 from zero2hf.models.matching.model_class import AmbiguousClass, Chooser
@@ -271,11 +271,15 @@ class _Job:
     def _base(self, origin: Path) -> Base | None:
         """The base, which is downloaded only if the checkpoint lacks something."""
         checkpoint, options, parts = self.checkpoint, self.options, self.parts
-        is_sure = checkpoint.frozen_excluded or bool(parts.packed) or len(parts.tensors) < len(parts.base)
         if self.fit and self.incomplete:
-            is_bases_config = bool(options.base) and not options.config and not self.sources.is_near(origin)
-            require_only_frozen_absent(self.fit, is_bases_config and not is_sure and not self.adapters)
+            require_only_frozen_absent(self.fit)
         base = self.sources.require_base() if self.incomplete else self.sources.base_at_hand()
+        left_some_out = checkpoint.frozen_excluded or parts.packed or len(parts.tensors) < len(parts.base)
+        if base and not (left_some_out or self.adapters or options.config or self.sources.is_near(origin)):
+            if self.fit:
+                require_last_layers(self.fit.place(parts.tensors), self.fit.unfilled(), origin)
+            else:
+                require_last_layers(parts.base, [name for name in base.tensors if name not in parts.base], origin)
         if not self.fit and self.incomplete and not base:
             absent = some(sorted({*parts.base.keys() - parts.tensors.keys(), *parts.packed})) or "any that were frozen"
             raise ModelError(f"The checkpoint was saved without some weights ({absent}). Pass --base.")

@@ -14,7 +14,6 @@ from zero2hf.errors import CheckpointError, ModelError
 from zero2hf.filesystems.files import absolute, exists, is_file, list_folder, modified_ns, read_json, real_path
 from zero2hf.libraries import find_library
 from zero2hf.libraries.side_files import HUB_PATTERNS, collect_side_files, has_tokenizer
-from zero2hf.libraries.transformers.config import vocabulary_of as vocabulary_of
 from zero2hf.libraries.transformers.special_tokens import count_tokens, token_ids
 from zero2hf.models import hub
 from zero2hf.notes import Notes

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from pathlib import Path
 
 from zero2hf.core.checkpoint import Role, Weights, main_dtype
 from zero2hf.core.model import Tensors
@@ -71,18 +72,23 @@ def with_rest_of(whole: Whole, part: Named, base: Base) -> Named:
     return tensors
 
 
-def require_only_frozen_absent(fit: Fit, may_be_shallower: bool) -> None:
-    """Refuse to fill in what training dropped. With `may_be_shallower`, absent last layers count as dropped."""
-    dropped, cause = fit.dropped(), "None was left out for being frozen, so the trained model had no such layers."
-    if may_be_shallower and not dropped:
-        deepest: dict[str, int] = {}
-        for name in fit.place(fit.parts.tensors):
-            deepest[layer_pattern(name)] = max(_layer_of(name), deepest.get(layer_pattern(name), 0))
-        unfilled = fit.unfilled()
-        if all(_layer_of(name) > deepest.get(layer_pattern(name), _layer_of(name)) for name in unfilled):
-            dropped, cause = unfilled, "Its files do not show whether those layers were dropped or only frozen."
-    if dropped:
+def require_only_frozen_absent(fit: Fit) -> None:
+    """Refuse to fill in what training dropped."""
+    if dropped := fit.dropped():
+        cause = "None was left out for being frozen, so the trained model had no such layers."
         raise _lacking(fit, dropped, "the checkpoint lacks", f"{cause} {RIGHT_CONFIG}")
+
+
+def require_last_layers(held: Collection[str], lacking: Collection[str], config: Path) -> None:
+    """Refuse the base's own `config` if a checkpoint lacks only last layers, and does not say that it left any out."""
+    deepest: dict[str, int] = {}
+    for name in held:
+        deepest[layer_pattern(name)] = max(_layer_of(name), deepest.get(layer_pattern(name), -1))
+    if lacking and all(_layer_of(name) > deepest.get(layer_pattern(name), _layer_of(name)) for name in lacking):
+        raise ModelError(
+            f"{config} has more layers than the checkpoint, which lacks {some(lacking)}. "
+            f"Training probably dropped them. {RIGHT_CONFIG}"
+        )
 
 
 def _lacking(fit: Fit, names: list[str], where: str, advice: str) -> ModelError:
