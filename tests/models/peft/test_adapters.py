@@ -215,6 +215,17 @@ def test_more_methods_against_peft_itself(tmp_path, out, config):
     torch.testing.assert_close(logits(scope["model"]), expected, rtol=1e-3, atol=1e-3)  # KaSA repeats an SVD
 
 
+def test_a_layer_whose_name_begins_like_the_methods_is_not_an_adapter(tmp_path, out):
+    step, _ = trained_with(peft.LNTuningConfig(target_modules=["ln_1"]), tmp_path, "gpt2")
+    assert_same(tensors_in(zero2hf.convert(step, out).adapter_dir), tensors_in(tmp_path / "real"))
+
+
+def test_a_trained_heads_bias_is_saved_under_both_of_pefts_keys(tmp_path, out):
+    config = peft.LoraConfig(r=2, target_modules=["c_attn"], modules_to_save=["c_fc"], bias="all", fan_in_fan_out=True)
+    step, _ = trained_with(config, tmp_path, "gpt2")
+    assert_same(tensors_in(zero2hf.convert(step, out).adapter_dir), tensors_in(tmp_path / "real"))
+
+
 @pytest.mark.parametrize(
     ("model", "settings"),
     [

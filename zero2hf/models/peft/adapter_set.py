@@ -13,7 +13,7 @@ from zero2hf.filesystems.files import exists, is_plain_name
 from zero2hf.models.hints import Hints
 from zero2hf.models.peft.adapters import AdapterParts, adapter_tensors, gather_adapter, is_method_key, method_prefix
 from zero2hf.models.peft.checks import check_against_peft, check_by_names
-from zero2hf.models.peft.configs import CONFIG_NAME, DEFAULT, AdapterConfig, find_adapter_configs
+from zero2hf.models.peft.configs import CONFIG_NAME, DEFAULT, LORA_FAMILY, AdapterConfig, find_adapter_configs
 from zero2hf.models.peft.merging import require_mergeable
 from zero2hf.models.peft.names import PEFT_PREFIX, parse_names
 from zero2hf.models.training_names import SplitWeights, TrainingNames
@@ -43,6 +43,12 @@ class AdapterSet:
     def main_config(self) -> dict[str, Any]:
         config = self._configs.get(self._options.adapter or DEFAULT) or next(iter(self._configs.values()), None)
         return config.document if config else {}
+
+    @property
+    def needs_skeleton(self) -> bool:
+        """Whether names alone cannot show that a config fits, so that a base at hand should be used to check it."""
+        configs = self._configs.values()
+        return any(config.method not in LORA_FAMILY and not config.is_prompt_learning for config in configs)
 
     def rewrite_configs(self, rewrite: Callable[[Document], Document]) -> None:
         """Make the configs describe another model, to which the keys of the trainer's own files do not apply."""
@@ -147,9 +153,9 @@ class AdapterSet:
         if self._options.merge_lora:
             self._require_clear_choice(trained, frozen)
             frozen = {}
-        if chosen and (left := [name for name in names if name not in (chosen, _REFERENCE)]):
-            self._notes.warn(f"--adapter {chosen} leaves out {some(left)}. Keep the checkpoint if you need more.")
         if chosen:
+            if left := [name for name in names if name not in (chosen, _REFERENCE)]:
+                self._notes.warn(f"--adapter {chosen} leaves out {some(left)}. Keep the checkpoint if you need more.")
             frozen = {name: config for name, config in frozen.items() if name == chosen}
         copies = [copy for name, config in frozen.items() for copy in self._copy(name, config, trained)]
         adapters = [

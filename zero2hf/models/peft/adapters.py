@@ -17,6 +17,7 @@ from zero2hf.models.peft.names import (
     PROMPT_ENCODER,
     TUNER_PREFIX,
     AdapterName,
+    has_attribute,
     unwrapped,
 )
 from zero2hf.models.training_names import SplitWeights
@@ -97,7 +98,7 @@ def is_method_key(key: str, config: AdapterConfig) -> bool:
     if config.is_prompt_learning:
         return "." not in key
     prefix = method_prefix(config)
-    return prefix is not None and re.search(rf"[._]({re.escape(prefix)}|trainable_tokens_)", f".{key}") is not None
+    return prefix is not None and has_attribute(key, [prefix, LORA_FAMILY["TRAINABLE_TOKENS"]])
 
 
 def _lost(key: str, config: AdapterConfig) -> ModelError:
@@ -148,7 +149,8 @@ def _borrow(adapter: AdapterParts, weights: Mapping[AdapterName, Weight], parts:
     targets = {name.module for name in weights if name.attribute != MODULES_TO_SAVE}
     bias = str(document.get("bias") or "none")
     for name, wrapped in parts.wrapped.items():
-        if name.endswith(".bias") and (bias == "all" or (bias.endswith("_only") and name[:-5] in targets)):
+        module, _, leaf = name.rpartition(".")
+        if leaf == "bias" and (bias == "all" or (bias.endswith("_only") and module in targets)):
             adapter.borrowed[PEFT_PREFIX + wrapped] = True
     if not document.get("trainable_token_indices") and adapter.config.method != "TRAINABLE_TOKENS":
         for module in sorted(targets):
@@ -192,6 +194,16 @@ def _embeddings_in(copies: Sequence[AdapterParts]) -> dict[str, LazyTensor]:
     }
 
 
+def _require_whole(adapter: AdapterParts, weights: Mapping[AdapterName, Weight], has_file: bool) -> None:
+    config = adapter.config
+    for name, weight in weights.items():
+        is_needed = name.attribute not in _NOT_SAVED and not config.is_computed_on_load(name.key)
+        if is_needed and weight.tensor is None and name.key not in adapter.tensors:
+            raise _lost(name.key, config)
+    if config.document.get("mask_type", "random") != "random" and not has_file:  # loading can only draw random ones
+        raise _lost("shira_indices", config)
+
+
 def gather_adapter(
     name: str, config: AdapterConfig, parts: SplitWeights, rescue: bool, copies: Sequence[AdapterParts]
 ) -> AdapterParts:
@@ -212,12 +224,7 @@ def gather_adapter(
     _add_frozen(adapter, saved)
     if rescue:
         _add_frozen_base(adapter, _embeddings_in(copies) | saved, parts)
-    for parsed, weight in weights.items():
-        is_needed = parsed.attribute not in _NOT_SAVED and not config.is_computed_on_load(parsed.key)
-        if is_needed and weight.tensor is None and parsed.key not in adapter.tensors:
-            raise _lost(parsed.key, config)
-    if config.document.get("mask_type", "random") != "random" and not saved:  # SHiRA's, from the user's own function
-        raise _lost("shira_indices", config)
+    _require_whole(adapter, weights, has_file=bool(saved))
     buffers = {weight.tensor for weight in weights.values() if weight.role is Role.BUFFER}
     adapter.buffers = {key for key, tensor in (adapter.tensors | adapter.modules).items() if tensor in buffers}
     return adapter
@@ -252,6 +259,5 @@ def adapter_tensors(
             raise _lost(key, adapter.config)
     dtypes = dict.fromkeys(own, forced or FLOAT32) | dict.fromkeys(whole, forced or dtype)
     tensors = own | whole
-    return Tensors(
-        tensors, adapter.buffers, dtypes={key: dtypes[key] for key in tensors if tensors[key].dtype.castable}
-    )
+    floats = {key: dtypes[key] for key, tensor in tensors.items() if tensor.dtype.castable}
+    return Tensors(tensors, adapter.buffers, dtypes=floats)

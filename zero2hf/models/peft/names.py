@@ -52,7 +52,7 @@ def parse_names(names: Iterable[str], method_prefixes: Collection[str]) -> dict[
     """Those of `names` that belong to an adapter. A method's attributes begin with one of `method_prefixes`."""
     attributes = "|".join([_COMMON_ATTRIBUTES, *(rf"{re.escape(prefix)}\w*" for prefix in method_prefixes)])
     # `lora_A.weight` with no adapter's name is some model's own layer, not PEFT's.
-    pattern = re.compile(rf"{_OWNER}({attributes})\.(?!(?:weight|bias)$)([^.]+)(\..*)?")
+    pattern = re.compile(rf"{_OWNER}({attributes})\.(?!(?:weight|bias)$|base_layer\.)([^.]+)(\..*)?")
     parsed = {}
     for name in names:
         if match := _UNNAMED.fullmatch(name):
@@ -66,6 +66,11 @@ def parse_names(names: Iterable[str], method_prefixes: Collection[str]) -> dict[
         if each.adapter not in in_layers and each.rest[1:] in in_layers:
             parsed[name] = replace(each, adapter=each.rest[1:], rest="")
     return parsed
+
+
+def has_attribute(key: str, prefixes: Collection[str]) -> bool:
+    """Whether a key of an adapter's file names an attribute of a method with one of `prefixes`."""
+    return _UNNAMED.fullmatch(key) is not None or any(f".{prefix}" in f".{key}" for prefix in prefixes)
 
 
 def usual_wrappers(names: Collection[str]) -> dict[str, str]:

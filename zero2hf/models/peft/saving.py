@@ -22,9 +22,9 @@ from zero2hf.tensors import FLOAT32, Computed, DType, LazyTensor
 
 
 def attribute_prefix(method: str) -> str | None:
-    """How the attributes that a method adds to a layer begin. PEFT's prefix for VeRA omits `vera_A`, so it is cut."""
+    """How the attributes that a method adds to a layer begin. PEFT's `vera_lambda_` would omit `vera_A`."""
     prefix: str | None = PEFT_TYPE_TO_PREFIX_MAPPING.get(method)
-    return prefix and prefix.partition("_")[0] + "_"
+    return prefix and prefix.removesuffix("lambda_")
 
 
 class _Layer(torch.nn.Module, BaseTunerLayer):  # type: ignore[misc]
