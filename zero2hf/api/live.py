@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from zero2hf.errors import UsageError
+from zero2hf.formats import live_session_class, target_class
 from zero2hf.options import Options
 
 if TYPE_CHECKING:
@@ -40,18 +41,16 @@ class LiveResharding:
         check_replicas: bool = True,
         **options: Any,
     ) -> None:
-        from zero2hf.api.live_session import Session
-
         layout = {"tp": tp, "pp": pp, "ep": ep, "num_layers_per_pp_rank": num_layers_per_pp_rank}
         read_request = partial(Options.parse, "live", options | layout)  # later, so that all processes hear of an error
-        self._session: Session | None = Session(model, config, read_request, rank, check_replicas)
+        self._session = live_session_class()(model, config, target_class("vllm"), read_request, rank, check_replicas)
         self._unfinished: weakref.ref[Generator[Any, None, None]] | None = None
 
     def _start(self, whole: bool, device: torch.device | str | None) -> Iterator[tuple[str, torch.Tensor]]:
         if self._session is None:
             raise UsageError("This LiveResharding is closed. Make another.")
         self._finish()
-        tensors = self._session.deliver(whole, device)
+        tensors: Generator[Any, None, None] = self._session.deliver(whole, device)
         self._unfinished = weakref.ref(tensors)
         return tensors
 

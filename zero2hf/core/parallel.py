@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from zero2hf.errors import UsageError
 from zero2hf.tensors import Constant, LazyTensor, join, narrow
-from zero2hf.text import some
+from zero2hf.text import count, some
 
 
 class Layout(NamedTuple):
@@ -26,19 +26,31 @@ def with_rows(tensor: LazyTensor, rows: int) -> LazyTensor:
     return narrow(tensor, 0, 0, rows) if missing else tensor
 
 
-def require_divisor(flag: str, size: int, amounts: Mapping[str, int], otherwise: str = "", groups: int = 1) -> None:
-    """`size` must divide all of `amounts`, and divide or be a multiple of the query `groups`.
+def require_divisor(
+    flag: str,
+    size: int,
+    amounts: Mapping[str, int],
+    otherwise: str = "",
+    groups: tuple[str, int] = ("", 1),
+    experts: int | None = None,
+) -> None:
+    """Refuse a parallel size that does not divide all of `amounts`, and name those that do.
 
-    `otherwise` is a sentence with another way out.
+    `groups` names and counts the key-value heads, which are shared out or repeated. `experts` is given where every
+    rank needs one. `otherwise` is a sentence with another way out.
     """
+    groups_name, group_count = groups
 
-    def misfit(number: int) -> str | None:
-        named = (f"{name} of {amount}" for name, amount in amounts.items() if amount % number)
-        return next(named, f"num_query_groups of {groups}" if groups % number and number % groups else None)
+    def objection(number: int) -> str | None:
+        if name := next((name for name, amount in amounts.items() if amount % number), None):
+            return f"does not divide the model's {name} of {amounts[name]}"
+        if group_count % number and number % group_count:
+            return f"is neither a divisor nor a multiple of the model's {groups_name} of {group_count}"
+        if experts and number > experts:
+            return f"is more than the model's {count(experts, 'expert')}"
+        return None
 
-    if problem := misfit(size):
-        common = math.gcd(*amounts.values()) or groups
-        fitting = some((n for n in range(1, common + 1) if common % n == 0 and not misfit(n)), 16)
-        raise UsageError(
-            f"{flag} {size} does not divide the model's {problem}. Use one of: {fitting}. {otherwise}".strip()
-        )
+    if problem := objection(size):
+        largest = math.gcd(*amounts.values()) or group_count
+        fitting = (number for number in range(1, largest + 1) if largest % number == 0 and not objection(number))
+        raise UsageError(f"{flag} {size} {problem}. Use one of: {some(fitting, 16)}. {otherwise}".strip())

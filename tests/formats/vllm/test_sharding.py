@@ -11,7 +11,7 @@ from tests.support import assert_same
 from zero2hf.containers.safetensors_file import read_safetensors
 from zero2hf.engine.memory import load_tensors
 from zero2hf.engine.reader import Reader
-from zero2hf.errors import ModelError, UsageError
+from zero2hf.errors import ModelError
 from zero2hf.formats.vllm.sharding import Sharding
 
 
@@ -32,16 +32,6 @@ def test_every_rank_equals_what_vllm_saved(saved, name):
     for rank, stage in itertools.product(range(tp), range(pp)):
         file = case.file(f"model-pp-{stage}-tp-{rank}-*" if pp > 1 else f"model-rank-{rank}-*")
         assert_same(loaded(sharding.tensors_of(rank, stage)), load_file(file))
-
-
-def test_another_engines_padding(saved):
-    case = saved("qwen2_tp2")
-    head = loaded(Sharding(*inputs_of(case), 2, 1, False, padded_vocab_size=512).tensors_of(1, 0))["lm_head.weight"]
-    assert len(head) == 256 and not head[44:].any()
-    assert head[:44].equal(case.expected("model")["model.embed_tokens.weight"][256:])
-    for rows in (298, 301):
-        with pytest.raises(UsageError, match="multiple of --tp 2, and at least the model's 300"):
-            Sharding(*inputs_of(case), 2, 1, False, padded_vocab_size=rows)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,9 @@ from zero2hf.formats.megatron import names
 from zero2hf.tensors import LazyTensor, join, narrow
 
 
-class Kind(Enum):
+class CutRule(Enum):
+    """How a tensor is spread over tensor-parallel ranks."""
+
     COPIED = "copied"
     ROWS = "rows"
     COLUMNS = "columns"
@@ -19,28 +21,28 @@ class Kind(Enum):
     LATENT = "latent"  # by rows, or copied, as the layer spec has it
 
 
-_KINDS = {
-    Kind.ROWS: (
+_NAMES = {
+    CutRule.ROWS: (
         r"(word_embeddings|output_layer|linear_qkv|linear_q_proj|_up_proj|eh_proj)\.(weight|bias)",
         r"core_attention\.softmax_offset",
         r"^(vision_model\.embedder|vision_projection\.encoder)\.(weight|bias)",
     ),
-    Kind.FC1: (r"linear_fc1\.(weight|bias)",),
-    Kind.COLUMNS: (r"(linear_proj|linear_fc2)\.weight",),
-    Kind.LATENT: (r"linear_(q|kv)_down_proj\.weight",),
-    Kind.COPIED: (
+    CutRule.FC1: (r"linear_fc1\.(weight|bias)",),
+    CutRule.COLUMNS: (r"(linear_proj|linear_fc2)\.weight",),
+    CutRule.LATENT: (r"linear_(q|kv)_down_proj\.weight",),
+    CutRule.COPIED: (
         r"(linear_proj|linear_fc2)\.bias|(norm|router|position_embeddings|fc[12]_latent_proj)\.(weight|bias)",
         r"router\.expert_bias|shared_experts\.gate_weight",
         r"^vision_model\.(class_token|mask_token|position_embeddings|(conv1|ln_pre|ln_post)\.(weight|bias))",
     ),
 }
-_PATTERNS = {kind: re.compile(f"(?:{'|'.join(patterns)})$") for kind, patterns in _KINDS.items()}
+_PATTERNS = {rule: re.compile(f"(?:{'|'.join(patterns)})$") for rule, patterns in _NAMES.items()}
 
 
-def kind_of(name: str, tensors: Mapping[str, LazyTensor]) -> Kind | None:
+def rule_of(name: str, tensors: Mapping[str, LazyTensor]) -> CutRule | None:
     if name in (names.OUTPUT, names.OUTPUT_BIAS) and name not in names.vocabulary_in(tensors):
-        return Kind.COPIED if tensors[name].shape[:1] == (1,) else None  # one value cannot be cut
-    return next((kind for kind, pattern in _PATTERNS.items() if pattern.search(name)), None)
+        return CutRule.COPIED if tensors[name].shape[:1] == (1,) else None  # one value cannot be cut
+    return next((rule for rule, pattern in _PATTERNS.items() if pattern.search(name)), None)
 
 
 class Cut(NamedTuple):
@@ -76,10 +78,10 @@ def fc1_sections(name: str, tensors: Mapping[str, LazyTensor]) -> int:
 
 def cut_of(name: str, tensors: Mapping[str, LazyTensor], whole_latents: bool) -> Cut | None:
     """`None` for a tensor that every rank has whole. Raises `ValueError` where there is no rule."""
-    kind = kind_of(name, tensors)
-    if kind is Kind.COPIED or (kind is Kind.LATENT and whole_latents):
+    rule = rule_of(name, tensors)
+    if rule is CutRule.COPIED or (rule is CutRule.LATENT and whole_latents):
         return None
-    cut = Cut(0, fc1_sections(name, tensors)) if kind is Kind.FC1 else Cut(int(kind is Kind.COLUMNS))
-    if kind is None or len(tensors[name].shape) <= cut.axis:
+    cut = Cut(0, fc1_sections(name, tensors)) if rule is CutRule.FC1 else Cut(int(rule is CutRule.COLUMNS))
+    if rule is None or len(tensors[name].shape) <= cut.axis:
         raise ValueError(f"no rule says how {name} is cut over tensor-parallel ranks")
     return cut

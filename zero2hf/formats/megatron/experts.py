@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from zero2hf.containers.pickles.records import as_int
 from zero2hf.formats.megatron import names
 from zero2hf.formats.megatron.arguments import Args
-from zero2hf.formats.megatron.state import ExpertForm
+from zero2hf.formats.megatron.checkpoint import ExpertForm
 from zero2hf.tensors import LazyTensor, join, permute, reshape, select
 
 _NUMBERED = re.compile(r"(.*\.experts)\.(linear_fc[12]\.(?:weight|bias))(\d+)")

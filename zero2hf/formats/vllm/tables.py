@@ -9,15 +9,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-RELEASE = "0.32.0"
+VERSION = "0.32.0"
 
-Cut = Literal["copy", "rows", "columns", "qkv", "one"]
+Split = Literal["copy", "rows", "columns", "qkv", "one"]
 
 
 class Entry(NamedTuple):
     """The parts are cut one by one, and then joined by rows. With `{expert}` in them, that is done for each."""
 
-    cut: Cut
+    split: Split
     parts: tuple[str, ...] = ()
     width: str = "num_attention_heads"  # what the user knows the cut axis as
 
@@ -26,7 +26,10 @@ Entries = dict[str, Entry]
 
 
 @dataclass(frozen=True)
-class Family:
+class ModelTable:
+    """How vLLM builds the models of one type."""
+
+    architecture: str  # transformers' class for the same model
     layer: Callable[[Any, int], Entries]  # from a config and a layer's number
     layers: str = "model.layers"
     embedding: str = "model.embed_tokens.weight"
@@ -51,14 +54,14 @@ def _scales(attention: str) -> Entries:
     return {f"{attention}._{name}_scale": Entry("one") for name in ("q", "k", "v", "prob")}
 
 
-def _linear(name: str, cut: Cut, *parts: str, bias: bool = False, width: str = "num_attention_heads") -> Entries:
+def _linear(name: str, split: Split, *parts: str, bias: bool = False, width: str = "num_attention_heads") -> Entries:
     """Every rank holds the whole bias of a layer that is cut by columns."""
-    cuts: dict[str, Cut] = {"weight": cut}
+    splits: dict[str, Split] = {"weight": split}
     if bias:
-        cuts["bias"] = "copy" if cut == "columns" else cut
+        splits["bias"] = "copy" if split == "columns" else split
     return {
         f"{name}.{kind}": Entry(how, tuple(f"{part}.{kind}" for part in parts or [name]), width)
-        for kind, how in cuts.items()
+        for kind, how in splits.items()
     }
 
 
@@ -171,8 +174,9 @@ def _deepseek_v3(config: Any, layer: int) -> Entries:
     }
 
 
-FAMILIES = {
-    "gpt2": Family(
+MODEL_TABLES = {
+    "gpt2": ModelTable(
+        "GPT2LMHeadModel",
         _gpt2,
         layers="transformer.h",
         embedding="transformer.wte.weight",
@@ -186,22 +190,29 @@ FAMILIES = {
             "reorder_and_upcast_attn": False,
         },
     ),
-    "llama": Family(_llama),
-    "mistral": Family(_llama),
-    "qwen2": Family(_qwen2, reads_head_dim=False),
-    "qwen3": Family(_qwen3),
-    "mixtral": Family(_mixtral, ends_everywhere=True, experts="num_local_experts"),
-    "qwen2_moe": Family(
-        _qwen2_moe, ends_everywhere=True, reads_head_dim=False, experts="num_experts", needs_expert_per_rank=True
+    "llama": ModelTable("LlamaForCausalLM", _llama),
+    "mistral": ModelTable("MistralForCausalLM", _llama),
+    "qwen2": ModelTable("Qwen2ForCausalLM", _qwen2, reads_head_dim=False),
+    "qwen3": ModelTable("Qwen3ForCausalLM", _qwen3),
+    "mixtral": ModelTable("MixtralForCausalLM", _mixtral, ends_everywhere=True, experts="num_local_experts"),
+    "qwen2_moe": ModelTable(
+        "Qwen2MoeForCausalLM",
+        _qwen2_moe,
+        ends_everywhere=True,
+        reads_head_dim=False,
+        experts="num_experts",
+        needs_expert_per_rank=True,
     ),
-    "qwen3_moe": Family(
+    "qwen3_moe": ModelTable(
+        "Qwen3MoeForCausalLM",
         _qwen3_moe,
         ends_everywhere=True,
         experts="num_experts",
         needs_expert_per_rank=True,
         needs_experts_per_stage=True,
     ),
-    "deepseek_v3": Family(
+    "deepseek_v3": ModelTable(
+        "DeepseekV3ForCausalLM",
         _deepseek_v3,
         shares_tied=False,
         experts="n_routed_experts",

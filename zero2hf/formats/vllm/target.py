@@ -4,50 +4,46 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
 
 from zero2hf.containers.layout import FileLayout
 from zero2hf.containers.safetensors_file import safetensors_layout
-from zero2hf.core.model import Model, json_bytes
+from zero2hf.core.model import Model, Tensors, json_bytes
 from zero2hf.core.parallel import Layout
 from zero2hf.core.plan import Folder, Plan
 from zero2hf.core.results import Resharding
 from zero2hf.errors import ModelError, UsageError
 from zero2hf.filesystems.files import list_folder, matching
-from zero2hf.formats.base import Target
-from zero2hf.formats.megatron.families.from_hf import as_in_family
-from zero2hf.formats.vllm.sharding import Sharding, family_of
-from zero2hf.formats.vllm.tables import RELEASE
+from zero2hf.formats.base import Named, Target
+from zero2hf.formats.vllm.sharding import Sharding, known_names, table_of
+from zero2hf.formats.vllm.tables import VERSION
 from zero2hf.libraries.side_files import has_tokenizer
 from zero2hf.libraries.transformers.config import with_dtype
+from zero2hf.models.whole_model import checked_model, with_usual_names
 from zero2hf.notes import Notes
 from zero2hf.options import LayoutRequest
-from zero2hf.tensors import BFLOAT16, FLOAT16, FLOAT32, DType, LazyTensor, cast
+from zero2hf.tensors import BFLOAT16, FLOAT16, FLOAT32, DType, LazyTensor
 from zero2hf.text import some
+from zero2hf.transforms import all_in, rounded
 
 _PARTITION = "VLLM_PP_LAYER_PARTITION"
 _KERNEL_WIDTH = 128  # FlashInfer's TRTLLM kernels and ROCm's AITER pad each expert to a multiple of up to this
-
-
-SETTINGS = "vllm_serve.yaml"
-
-
-PATTERNS = ("model-rank-*-part-*.safetensors", "model-pp-*-tp-*-part-*.safetensors")
-
-
+_SETTINGS = "vllm_serve.yaml"
+_PATTERNS = ("model-rank-*-part-*.safetensors", "model-pp-*-tp-*-part-*.safetensors")
 _FILE = re.compile(r"model-(?:rank|pp-([0-9]{1,9})-tp)-([0-9]{1,9})-part-[0-9]+\.safetensors")
 
 
-def file_name(tp_rank: int, stage: int | None, part: int) -> str:
+def _file_name(tp_rank: int, stage: int | None, part: int) -> str:
     """`stage` is `None` without pipeline parallelism."""
     rank = f"rank-{tp_rank}" if stage is None else f"pp-{stage}-tp-{tp_rank}"
     return f"model-{rank}-part-{part}.safetensors"
 
 
-def layout_of(request: LayoutRequest) -> Layout:
+def _requested_layout(request: LayoutRequest) -> Layout:
     request.allow_only("vllm", "tp", "pp", "ep", "num_layers_per_pp_rank")
     tp, ep = request.tp or request.ep or 1, request.ep or 1
     if ep not in (1, tp):
@@ -59,13 +55,20 @@ def _in_one_dtype(tensors: Mapping[str, LazyTensor], dtype: DType, is_asked: boo
     """vLLM holds all but the routers' correction bias in the model's dtype."""
     if dtype not in (BFLOAT16, FLOAT16, FLOAT32):
         raise UsageError(f"vLLM does not run in {dtype}. Pass --dtype bf16, fp16 or fp32.")
-    odd = [name for name, t in tensors.items() if t.dtype != dtype and not name.endswith(".e_score_correction_bias")]
+    dtypes = all_in(tensors, dtype)
+    odd = [name for name in dtypes if tensors[name].dtype != dtype]
     if not is_asked and (lossy := [name for name in odd if tensors[name].dtype.itemsize >= dtype.itemsize]):
         raise ModelError(
             f"vLLM holds a model in one dtype, and {dtype} would round {some(lossy)}. "
             "Pass --dtype: fp32 keeps every bit."
         )
-    return {**tensors, **{name: cast(tensors[name], dtype) for name in odd}}
+    return rounded(Tensors(tensors, dtypes=dtypes))
+
+
+def _sharding(model: Model, request: LayoutRequest) -> Sharding:
+    assert model.weights and model.skeleton
+    tp, pp, ep = _requested_layout(request)
+    return Sharding(model.weights.values, model.skeleton.model.config, tp, pp, ep > 1, request.num_layers_per_pp_rank)
 
 
 def _parts(tensors: Mapping[str, LazyTensor], most_bytes: int) -> list[dict[str, LazyTensor]]:
@@ -108,15 +111,15 @@ def _settings_file(settings: Mapping[str, object], environment: Mapping[str, str
     """Nothing in the weights says how they were cut, so this stays with them."""
     variables = "".join(f"{name}={value} " for name, value in environment.items())
     lines = [
-        f"# The weights beside this file are cut for vLLM {RELEASE} with these settings, and for no others:",
-        f"#   {variables}vllm serve FOLDER --config FOLDER/{SETTINGS}",
+        f"# The weights beside this file are cut for vLLM {VERSION} with these settings, and for no others:",
+        f"#   {variables}vllm serve FOLDER --config FOLDER/{_SETTINGS}",
         *(f"{name}: {str(value).lower()}" for name, value in settings.items()),
     ]
     return "\n".join([*lines, ""]).encode()
 
 
 class VllmTarget(Target[Resharding]):
-    signs = PATTERNS
+    signs = _PATTERNS
 
     @classmethod
     def explain(cls, folder: Path) -> str | None:
@@ -128,41 +131,48 @@ class VllmTarget(Target[Resharding]):
             f"{folder} holds vLLM's per-rank files, named for TP {tp} and PP {pp}. "
             "zero2hf cannot turn them back into a model, so keep their source."
         )
-        if SETTINGS not in names:
+        if _SETTINGS not in names:
             return problem
         return (
-            f"{problem} {SETTINGS} says how to serve them. To check every byte, run the same `zero2hf reshard` again: "
+            f"{problem} {_SETTINGS} says how to serve them. To check every byte, run the same `zero2hf reshard` again: "
             "it says 'Already resharded' if they are intact."
         )
+
+    @classmethod
+    def ranks(cls, model: Model, layout: LayoutRequest) -> list[Callable[[], Named]]:
+        (tp, pp, _), sharding = _requested_layout(layout), _sharding(model, layout)
+        return [partial(sharding.tensors_of, rank, stage) for stage in range(pp) for rank in range(tp)]
+
+    def _checked(self, model: Model, architecture: str) -> Model:
+        """Exactly the model of its config, under the tables' names and in one dtype."""
+        options = self.source.model_options
+        model = checked_model(model, architecture, self.source.location.tag, options, self.source.notes)
+        assert model.weights and model.skeleton
+        if not model.weights.values.keys() <= known_names(model.skeleton.model.config):
+            model = with_usual_names(model)
+        assert model.weights
+        return replace(model, weights=Tensors(_in_one_dtype(model.weights.values, model.dtype, bool(options.dtype))))
 
     def plan(self, model: Model) -> Plan[Resharding]:
         self.require_plain(model)
         where, notes, output = self.source.location.tag, self.source.notes, self.folder
-        layout, family = layout_of(self.layout), family_of(model.config.get("model_type"))
-        _, skeleton, tensors = as_in_family(model, where, self.source.model_options, notes)
-        config, dtype, counts = skeleton.model.config, skeleton.dtype, self.layout.num_layers_per_pp_rank
-        sharding = Sharding(
-            _in_one_dtype(tensors, dtype, bool(self.source.model_options.dtype)),
-            config,
-            layout.tp,
-            layout.pp,
-            layout.ep > 1,
-            counts,
-        )
+        layout, table = _requested_layout(self.layout), table_of(model.config.get("model_type"))
+        model = self._checked(model, table.architecture)
+        sharding, dtype, counts = _sharding(model, self.layout), model.dtype, self.layout.num_layers_per_pp_rank
         settings = _settings(sharding, layout, dtype, notes)
         environment = {_PARTITION: ",".join(map(str, counts))} if counts and layout.pp > 1 else {}
         if not has_tokenizer(model.files):
             notes.warn("No tokenizer was found. Pass --config with the model's folder, or give vLLM --tokenizer.")
 
         files = {
-            file_name(rank, stage if layout.pp > 1 else None, number): safetensors_layout(part)
+            _file_name(rank, stage if layout.pp > 1 else None, number): safetensors_layout(part)
             for stage, rank in product(range(layout.pp), range(layout.tp))
             for number, part in enumerate(_parts(sharding.tensors_of(rank, stage), self.options.max_shard_size))
         }
         beside = {
             **model.files,
-            SETTINGS: _settings_file(settings, environment),
-            "config.json": json_bytes(with_dtype({**skeleton.document, **family.spelled_out}, dtype)),
+            _SETTINGS: _settings_file(settings, environment),
+            "config.json": json_bytes(with_dtype({**model.config, **table.spelled_out}, dtype)),
         }
         files |= {name: FileLayout.of_bytes(content) for name, content in beside.items()}
         words = ["vllm", "serve", str(output)]
@@ -173,7 +183,7 @@ class VllmTarget(Target[Resharding]):
             source=where,
             output_dir=output,
             format="vllm",
-            family=config.model_type,
+            family=model.config["model_type"],
             dtype=dtype.name,
             **layout._asdict(),
             etp=layout.tp // layout.ep,
@@ -182,4 +192,4 @@ class VllmTarget(Target[Resharding]):
             mapping=sharding.sources,
             vllm_command=" ".join([*variables, shlex.join(words)]),
         )
-        return Plan([Folder(output, files, ["config.json"], partial(matching, output, PATTERNS))], result)
+        return Plan([Folder(output, files, ["config.json"], partial(matching, output, _PATTERNS))], result)

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from zero2hf.core.model import Document
 from zero2hf.errors import ModelError
 from zero2hf.filesystems.files import MALFORMED
-from zero2hf.formats.megatron.arguments import Args
+from zero2hf.formats.megatron.arguments import NEUTRAL, ZERO_CENTRED, Args
 from zero2hf.formats.megatron.families.config_rules import RULES
 from zero2hf.formats.megatron.families.family import BUILT_IN, Family
-from zero2hf.formats.megatron.families.normalized_args import NEUTRAL, ZERO_CENTRED
 from zero2hf.text import some
 
 # The shapes vouch for these where they matter: a model of experts alone has no use for the first.
 _SEEN_IN_SHAPES = ("ffn_hidden_size", "max_position_embeddings")
 _SEEN_IN_NAMES = ("add_qkv_bias", "qk_layernorm", "moe_shared_expert_gate", "moe_layer_freq")
+_OWN_SPECS = ("local", "megatron.core.models.gpt.gpt_layer_specs")
 _SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
@@ -106,10 +108,6 @@ def args_of(config: Any, family: Family, origin: Path) -> Args:
         ) from error
 
 
-def experts_of(config: Any, family: Family) -> int | None:
-    return next((getattr(config, key, None) for key, name in family.config.items() if name == "num_experts"), None)
-
-
 def _window_matters(saved: Args, expected: Args) -> bool:
     """Not if no sequence in training was long enough to reach either window."""
     length = saved.get("seq_length")
@@ -139,4 +137,40 @@ def require_agreement(saved: Args, expected: Args, family: Family, where: Path, 
         raise ModelError(
             f"The arguments in {where} do not fit {other}: {some(found, 5)}. "
             "Pass the --config or --family of the model that was trained, or use `zero2hf convert --raw`."
+        )
+
+
+def require_buildable(args: Args, origin: Path) -> None:
+    normalised = args["moe_router_score_function"] == "softmax" and not args["moe_router_pre_softmax"]
+    if args["num_experts"] and args["moe_router_topk"] == 1 and normalised:
+        raise ModelError(
+            f"The model of {origin} gives each token's single expert a weight of 1, which Megatron refuses to build. "
+            "Its --moe-router-pre-softmax would be another model, so keep this one in transformers."
+        )
+
+
+def _unmatched(args: Args) -> Iterator[tuple[str, str]]:
+    if factor := args.get("moe_expert_capacity_factor"):
+        yield (
+            "moe_expert_capacity_factor",
+            f"with an expert capacity of {factor} Megatron drops tokens, in evaluation too, and transformers none",
+        )
+    spec = args.get("spec")
+    if spec and not str(spec[0] if isinstance(spec, list) else spec).startswith(_OWN_SPECS):
+        yield "spec", f"its layers are built by --spec {spec}, whose code is unknown"
+    if args.get("multi_latent_attention") and (epsilon := args["layernorm_epsilon"]) != 1e-6:
+        yield (
+            "layernorm_epsilon",
+            f"in the norms of the latent attention Megatron uses an epsilon of {epsilon}, and transformers 1e-06",
+        )
+
+
+def require_same_function(args: Args, family: Family, where: Path) -> None:
+    """Refuse arguments for which transformers has no setting at all, unless the family waives them."""
+    if found := {name: cause for name, cause in _unmatched(args) if name not in family.unchecked_args}:
+        extends = family.model_type if family.model_type in BUILT_IN else "..."
+        waiver = json.dumps({"extends": extends, "unchecked_args": [*family.unchecked_args, *found]})
+        raise ModelError(
+            f"The model of {where} would give other logits in Megatron and in transformers: "
+            f"{'; '.join(found.values())}. To accept that, pass --family with a file that holds {waiver}."
         )

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from zero2hf.errors import ModelError, UsageError
-from zero2hf.filesystems.files import is_file, read_json
+from zero2hf.filesystems.files import absolute, is_file, read_json
+from zero2hf.formats.megatron.arguments import Args
 from zero2hf.formats.megatron.families import tables
 from zero2hf.formats.megatron.families.config_rules import RULES
+from zero2hf.tensors import LazyTensor, join, narrow, permute
 
-_PLACES = {"layer": r"\d+", "expert": r"\d+", "kind": "weight|bias"}
+_PLACEHOLDERS = {"layer": r"\d+", "expert": r"\d+", "kind": "weight|bias"}
 _FIELDS = {
     **dict.fromkeys(("extends", "model_type", "architecture"), str),
     **dict.fromkeys(("tensors", "config", "fixed_config", "fixed_args"), dict),
@@ -23,23 +26,37 @@ _FIELDS = {
 }
 
 
-def _places(template: str) -> list[str]:
+def _placeholders(template: str) -> list[str]:
     return sorted(re.findall(r"\{([^{}]*)\}", template))
 
 
 def _pattern(template: str) -> re.Pattern[str]:
     text = re.escape(template)
-    for place, pattern in _PLACES.items():
-        text = text.replace(re.escape(f"{{{place}}}"), f"(?P<{place}>{pattern})")
+    for name, pattern in _PLACEHOLDERS.items():
+        text = text.replace(re.escape(f"{{{name}}}"), f"(?P<{name}>{pattern})")
     return re.compile(text)
 
 
 def _filled(template: str, match: re.Match[str]) -> str:
-    return re.sub(r"\{(\w+)\}", lambda place: match[place[1]], template)
+    return re.sub(r"\{(\w+)\}", lambda name: match[name[1]], template)
+
+
+def _group_rows(args: Args) -> tuple[int, int, int]:
+    """The query, key and value rows of one group."""
+    size = args["kv_channels"]
+    return args["num_attention_heads"] // args["num_query_groups"] * size, size, size
+
+
+def _runs(tensor: LazyTensor, lengths: Sequence[int]) -> list[LazyTensor]:
+    if tensor.shape[:1] != (sum(lengths),):
+        raise ValueError(f"it has the shape {list(tensor.shape)}, where {sum(lengths)} rows are expected")
+    return [narrow(tensor, 0, end - length, length) for end, length in zip(accumulate(lengths), lengths, strict=True)]
 
 
 @dataclass(frozen=True)
 class Family:
+    """docs/megatron.md explains the fields."""
+
     model_type: str
     architecture: str
     tensors: dict[str, list[str]]
@@ -73,6 +90,29 @@ class Family:
                 return _filled(ours, match)
         return None
 
+    def _turned(self, name: str, tensor: LazyTensor) -> LazyTensor:
+        return permute(tensor, 1, 0) if self.transposed and ".linear_" in name and len(tensor.shape) == 2 else tensor
+
+    def split(self, name: str, tensor: LazyTensor, args: Args) -> list[LazyTensor]:
+        """A Megatron tensor as its `parts_of`. Raises `ValueError`."""
+        parts, count = [tensor], len(self.parts_of(name))
+        if ".linear_qkv." in name:
+            runs = _runs(tensor, _group_rows(args) * args["num_query_groups"])
+            parts = [join(runs[index::3]) for index in range(3)]
+            parts = parts if count == 3 else [join(parts)]
+        elif count == 2:
+            parts = _runs(tensor, [tensor.shape[0] // 2] * 2)
+        return [self._turned(name, part) for part in parts]
+
+    def fuse(self, name: str, parts: Sequence[LazyTensor], args: Args) -> LazyTensor:
+        """The other way from `split`."""
+        whole = join([self._turned(name, part) for part in parts])
+        if ".linear_qkv." not in name:
+            return whole
+        groups = args["num_query_groups"]
+        runs = _runs(whole, [rows for rows in _group_rows(args) for _ in range(groups)])
+        return join([run for group in range(groups) for run in runs[group::groups]])
+
 
 def _resolved(table: dict[str, Any]) -> dict[str, Any]:
     """A table on top of the one that it extends. Dictionaries are merged, and all else replaced."""
@@ -86,7 +126,7 @@ def _resolved(table: dict[str, Any]) -> dict[str, Any]:
 
 
 BUILT_IN = {name: Family(name, **_resolved(table)) for name, table in tables.FAMILIES.items()}
-NAMES = ", ".join(BUILT_IN)
+_NAMES = ", ".join(BUILT_IN)
 
 
 def _check_rows(rows: dict[str, Any]) -> None:
@@ -94,8 +134,8 @@ def _check_rows(rows: dict[str, Any]) -> None:
         counts = (1, 3) if ".linear_qkv." in ours else (1, 2) if ".linear_fc1." in ours else (1,)
         if not isinstance(theirs, list) or len(theirs) not in counts or not all(isinstance(n, str) for n in theirs):
             raise ValueError(f"{ours} needs a list of {' or '.join(map(str, counts))} names")
-        places = _places(ours)
-        if places != sorted(_PLACES.keys() & places) or any(_places(name) != places for name in theirs):
+        used = _placeholders(ours)
+        if used != sorted(_PLACEHOLDERS.keys() & used) or any(_placeholders(name) != used for name in theirs):
             raise ValueError(f"{ours} and its names need the same ones of {{layer}}, {{expert}} and {{kind}}")
 
 
@@ -106,7 +146,7 @@ def _from_file(path: Path) -> Family:
             if not isinstance(value, _FIELDS.get(key, ())):
                 raise ValueError(f"'{key}' is no field of a family, or has a value of the wrong type")
         if table.get("extends", "decoder") not in ("decoder", *BUILT_IN):
-            raise ValueError(f"'extends' must be one of decoder, {NAMES}")
+            raise ValueError(f"'extends' must be one of decoder, {_NAMES}")
         inherited = {"model_type": table["extends"]} if table.get("extends") in BUILT_IN else {}
         table = inherited | _resolved(table)
         if lacking := sorted({"model_type", "architecture", "tensors"} - table.keys()):
@@ -125,9 +165,9 @@ def _from_file(path: Path) -> Family:
 def named_family(name: str) -> Family:
     if name in BUILT_IN:
         return BUILT_IN[name]
-    if not is_file(Path(os.path.expanduser(name))):
-        raise UsageError(f"--family cannot be '{name}'. Give a JSON file, or one of: {NAMES}.")
-    return _from_file(Path(name).expanduser())
+    if not is_file(path := absolute(name)):
+        raise UsageError(f"--family cannot be '{name}'. Give a JSON file, or one of: {_NAMES}.")
+    return _from_file(path)
 
 
 def family_of_config(document: dict[str, Any], origin: Path, named: str | None) -> Family:
@@ -135,7 +175,7 @@ def family_of_config(document: dict[str, Any], origin: Path, named: str | None) 
     family = named_family(named) if named else BUILT_IN.get(model_type)
     if family is None:
         raise ModelError(
-            f"{origin} is of the type '{model_type}', which has no Megatron family ({NAMES}). "
+            f"{origin} is of the type '{model_type}', which has no Megatron family ({_NAMES}). "
             "Describe it in a file for --family."
         )
     if family.model_type != model_type:

@@ -12,7 +12,7 @@ from zero2hf.core.parallel import Layout
 from zero2hf.errors import ModelError
 from zero2hf.formats.megatron import names
 from zero2hf.formats.megatron.arguments import Args, read_arguments
-from zero2hf.formats.megatron.read.slices import Place
+from zero2hf.formats.megatron.read.slices import Placement
 from zero2hf.tensors import DType, Shape
 
 # The field of a model's `pg_collection`, and what `parallel_state` calls the same group.
@@ -34,8 +34,10 @@ class Position(NamedTuple):
     expt_tp: int
 
 
-class Chunk(NamedTuple):
-    place: Place
+class ModelChunk(NamedTuple):
+    """One virtual stage."""
+
+    placement: Placement
     tensors: dict[str, tuple[DType, Shape]]
 
 
@@ -80,6 +82,8 @@ def _args_of(module: Any) -> Args:
 
 
 class RunningModel:
+    """This process's part of the model."""
+
     def __init__(self, model: Any) -> None:
         self._modules = [_unwrapped(each) for each in (model if isinstance(model, Sequence) and model else [model])]
         groups = [_group(self._modules[0], name) for name in Position._fields]
@@ -92,7 +96,7 @@ class RunningModel:
             saved = module.state_dict(keep_vars=True).items()
             tensors = {key: t for key, t in saved if names.EXTRA_STATE not in key and t is not None and t.numel()}
             described = {key: (DType.of(tensor.dtype), tuple(tensor.shape)) for key, tensor in tensors.items()}
-            self.chunks.append(Chunk(Place(at.tp, at.expt_tp, at.ep, first_layer), described))
+            self.chunks.append(ModelChunk(Placement(at.tp, at.expt_tp, at.ep, first_layer), described))
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """Looked up anew each time, since trainers swap what a parameter points to. In the order of `chunks`."""

@@ -1,24 +1,44 @@
-"""Reads ModelScope's GPT-3, which is Megatron's GPT under older names."""
+"""Recognises and reads ModelScope's GPT-3: Megatron's GPT under older names, in files named like DeepSpeed's."""
 
 from __future__ import annotations
 
+import re
+from collections import Counter
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from zero2hf.containers.pickles.cache import PickleCache
 from zero2hf.containers.pickles.records import as_int, as_mapping, as_named
 from zero2hf.containers.torch_file import read_torch_file
+from zero2hf.core.location import Location
 from zero2hf.core.parallel import Layout
 from zero2hf.engine.pool import map_in_order
 from zero2hf.errors import CheckpointError
-from zero2hf.filesystems.files import RESTORE, absolute, blaming, exists, is_file, list_folder, read_json
-from zero2hf.formats.megatron import modelscope_folder as folders
+from zero2hf.filesystems.files import (
+    RESTORE,
+    absolute,
+    blaming,
+    exists,
+    is_dir,
+    is_file,
+    list_folder,
+    read_json,
+    source_file,
+)
 from zero2hf.formats.megatron import names
 from zero2hf.formats.megatron.arguments import Args
-from zero2hf.formats.megatron.read.slices import Place, Slices
-from zero2hf.formats.megatron.state import Passthrough, State
+from zero2hf.formats.megatron.checkpoint import MegatronCheckpoint, Passthrough
+from zero2hf.formats.megatron.read.slices import Placement, Slices
+from zero2hf.tensors import SourceFile
 from zero2hf.text import count, some
 
+SUBFOLDER = "model"
+CONFIGURATION = "configuration.json"
+_RANK_FILE = re.compile(r"mp_rank_(\d{2,5})_model_states\.pt")
+PATTERNS = ("mp_rank_*_model_states.pt", f"{SUBFOLDER}/mp_rank_*_model_states.pt")
+WRAPPER = "module"
 MODEL_TYPE = "gpt3"
 _RENAMES = {
     "embedding.": "language_model.embedding.",
@@ -52,6 +72,40 @@ _FIXED_ARGS: Args = {
 }
 
 
+def rank_file(rank: int) -> str:
+    return f"mp_rank_{rank:02}_model_states.pt"
+
+
+def root_of(ranks: Path) -> Path:
+    """The folder that has the configs, given the one that has the rank files."""
+    return ranks.parent if ranks.name == SUBFOLDER and not exists(ranks / CONFIGURATION) else ranks
+
+
+def has_rank_files(folder: Path) -> bool:
+    return any(map(_RANK_FILE.fullmatch, list_folder(folder)))
+
+
+@lru_cache(maxsize=1024)
+def _holds_gpt3(file: SourceFile) -> bool:
+    """Remembered, since a sweep looks at each folder again and again."""
+    root = as_mapping(read_torch_file(file.path).root)
+    return key_of("decoder.final_layernorm.weight") in as_mapping(root.get(WRAPPER, root))
+
+
+def holds_modelscope(folder: Path) -> bool:
+    if not is_dir(folder) or any(exists(near / "latest") for near in (folder, folder.parent)):
+        return False
+    listed = list_folder(folder)
+    files = list(filter(_RANK_FILE.fullmatch, listed))
+    if not files or any(name.endswith("_optim_states.pt") for name in listed):
+        return False
+    if exists(root_of(folder) / CONFIGURATION):
+        return True
+    with suppress(CheckpointError), blaming(folder):  # ModelScope's converter writes the rank files alone
+        return _holds_gpt3(source_file(folder / files[0]))
+    return False
+
+
 def key_of(name: str) -> str:
     for ours, theirs in _MODULES.items():
         name = name.replace(ours, theirs)
@@ -71,16 +125,16 @@ def is_own_config(document: dict[str, Any]) -> bool:
     return bool(document.get("model_type", MODEL_TYPE) == MODEL_TYPE)
 
 
-def find_config(root: Path, given: str | None) -> Path | None:
-    places = [absolute(given), absolute(given) / "config.json"] if given else []
-    found = (path for path in (*places, root / "config.json") if is_file(path))
-    return next((path for path in found if is_own_config(read_json(path))), None)
+def _read_args(root: Path, given: str | None) -> Args:
+    """From ModelScope's own config.json, if there is one."""
+    paths = [absolute(given), absolute(given) / "config.json"] if given else []
+    for config in filter(is_file, (*paths, root / "config.json")):
+        if is_own_config(document := read_json(config)):
+            return _args_of(document, config)
+    return dict(_FIXED_ARGS)
 
 
-def _args_of(config: Path | None) -> Args:
-    if config is None:
-        return dict(_FIXED_ARGS)
-    document = read_json(config)
+def _args_of(document: dict[str, Any], config: Path) -> Args:
     args = {name: document.get(key, default) for key, (name, default) in SETTINGS.items()}
     with blaming(config):
         args["ffn_hidden_size"] = args["ffn_hidden_size"] or 4 * as_int(args["hidden_size"])
@@ -90,8 +144,8 @@ def _args_of(config: Path | None) -> Args:
 
 
 def _rank_files(folder: Path) -> list[Path]:
-    present = {int(match[1]) for name in list_folder(folder) if (match := folders.RANK_FILE.fullmatch(name))}
-    ranks, configuration = max(present) + 1, folders.root_of(folder) / folders.CONFIGURATION
+    present = {int(match[1]) for name in list_folder(folder) if (match := _RANK_FILE.fullmatch(name))}
+    ranks, configuration = max(present) + 1, root_of(folder) / CONFIGURATION
     if exists(configuration):
         with blaming(configuration):
             saved = (read_json(configuration).get("megatron") or {}).get("checkpoint_tensor_model_parallel_size")
@@ -100,42 +154,48 @@ def _rank_files(folder: Path) -> list[Path]:
                     f"{configuration} says that the model is in {count(saved, 'file')}, but {folder} has "
                     f"{len(present)}. Restore what is missing, or correct checkpoint_tensor_model_parallel_size."
                 )
-    if missing := [folders.rank_file(rank) for rank in range(ranks) if rank not in present]:
+    if missing := [rank_file(rank) for rank in range(ranks) if rank not in present]:
         raise CheckpointError(f"{folder} lacks {some(missing, 6)}. {RESTORE}")
-    return [folder / folders.rank_file(rank) for rank in range(ranks)]
+    return [folder / rank_file(rank) for rank in range(ranks)]
 
 
-def _require_all_ranks(state: State, folder: Path) -> None:
+def _require_all_ranks(checkpoint: MegatronCheckpoint, folder: Path) -> None:
     """Nothing need record their number, but only all of them make the attention's output square."""
-    rows, columns = state.tensors[names.in_layer(0, "self_attention.linear_proj.weight")].shape
+    rows, columns = checkpoint.state_dict[names.in_layer(0, "self_attention.linear_proj.weight")].shape
     if rows != columns:
         raise CheckpointError(
-            f"The {count(state.ranks, 'rank file')} in {folder} give {columns} of the attention's {rows} columns, so "
-            f"files are missing or of different saves. {RESTORE}"
+            f"The {count(checkpoint.ranks, 'rank file')} in {folder} give {columns} of the attention's {rows} columns, "
+            f"so files are missing or of different saves. {RESTORE}"
         )
 
 
-def read_modelscope(folder: Path, threads: int, config: str | None) -> State:
-    cache = PickleCache()
+def read_modelscope(location: Location, threads: int, config: str | None) -> MegatronCheckpoint:
+    folder, cache = location.tag, PickleCache()
     files = map_in_order(lambda path: read_torch_file(path, cache), _rank_files(folder), threads)
-    args = _args_of(find_config(folders.root_of(folder), config))
-    state = State("modelscope", args, None, Layout(len(files)), len(files), files)
-    state.common = Passthrough(files[0].root, files[0])
-    slices = Slices(state)
+    slices = Slices(_read_args(root_of(folder), config), Layout(len(files)))
+    sizes: Counter[str] = Counter()
     for rank, file in enumerate(files):
         with blaming(file.path):
             root = as_mapping(file.root)
-            values = as_named(root.get(folders.WRAPPER, root))
+            values = as_named(root.get(WRAPPER, root))
             if key_of(names.in_layer(0, "self_attention.linear_qkv.weight")) not in values:
                 raise CheckpointError(
                     f"{file.path} is of a ModelScope model other than GPT-3, which is not supported. "
                     "Use ModelScope's convert_megatron_checkpoint."
                 )
             tensors = {_name_of(key): file.tensor(value) for key, value in values.items()}
-            slices.add(tensors, Place(rank))
+            slices.add(tensors, Placement(rank))
         nbytes = sum(tensor.nbytes for tensor in tensors.values())
-        state.sizes.update({"weights": nbytes, "other": max(0, file.file.size - nbytes)})
+        sizes.update({"weights": nbytes, "other": max(0, file.file.size - nbytes)})
     with blaming(folder):
-        slices.finish()
-        _require_all_ranks(state, folder)
-    return state
+        checkpoint = slices.checkpoint(
+            location,
+            format="modelscope",
+            ranks=len(files),
+            files=[file.file for file in files],
+            open_all=lambda: files,
+            sizes=sizes,
+            common=Passthrough(files[0].root, files[0]),
+        )
+        _require_all_ranks(checkpoint, folder)
+    return checkpoint

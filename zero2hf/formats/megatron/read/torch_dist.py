@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -12,16 +13,23 @@ from zero2hf.containers.dcp import Chunk, Item, Metadata, join_chunks, read_item
 from zero2hf.containers.pickles.cache import PickleCache
 from zero2hf.containers.pickles.records import as_list, as_mapping
 from zero2hf.containers.torch_file import TorchFile, persistent_ids, read_torch_file
+from zero2hf.core.location import Location
 from zero2hf.engine.pool import map_in_order
 from zero2hf.errors import CheckpointError
 from zero2hf.filesystems.files import RESTORE, blaming, damaged, exists, read_json, whole_file
 from zero2hf.formats.megatron import names
 from zero2hf.formats.megatron.arguments import expert_tp_of, layout_of, read_arguments
+from zero2hf.formats.megatron.checkpoint import (
+    BACKENDS,
+    COMMON,
+    ExtraStates,
+    MegatronCheckpoint,
+    Passthrough,
+    refuse_legacy_model,
+)
 from zero2hf.formats.megatron.experts import grouped_form
-from zero2hf.formats.megatron.folders import BACKENDS, COMMON
 from zero2hf.formats.megatron.stages import stages_of
-from zero2hf.formats.megatron.state import ExtraStates, Passthrough, State, refuse_legacy_model
-from zero2hf.tensors import LazyTensor, join, select
+from zero2hf.tensors import LazyTensor, SourceFile, join, select
 from zero2hf.text import some
 
 _COMMON_ITEM = "common_state/shard_0_1"
@@ -35,7 +43,7 @@ def _require_files(folder: Path, files: Iterable[str]) -> None:
         raise CheckpointError(f"{folder} lacks {some(missing, 6)}. If it is still being saved, try later. {RESTORE}")
 
 
-def read_table(folder: Path) -> tuple[TorchFile, Metadata]:
+def _read_table(folder: Path) -> tuple[SourceFile, Metadata]:
     """`.metadata`, once every file that it names has been found whole."""
     if not exists(folder / BACKENDS):
         raise CheckpointError(
@@ -53,10 +61,10 @@ def read_table(folder: Path) -> tuple[TorchFile, Metadata]:
     for name, end in ends.items():
         if (size := whole_file(folder / name).nbytes) < end:
             raise damaged(folder / name, f"it has {size:,} of {end:,} bytes, so it was probably truncated")
-    return TorchFile(file, None, {}, {}, None), contents
+    return file, contents
 
 
-def open_items(folder: Path, items: Iterable[tuple[str, Item]], threads: int) -> dict[Item, TorchFile]:
+def _open_items(folder: Path, items: Iterable[tuple[str, Item]], threads: int) -> dict[Item, TorchFile]:
     by_file: dict[str, list[tuple[str, Item]]] = {}
     for key, item in items:
         by_file.setdefault(item.file, []).append((key, item))
@@ -88,6 +96,19 @@ def _unstacked(key: str, tensor: LazyTensor) -> Iterator[tuple[str, LazyTensor]]
         yield key, tensor
 
 
+def _one_by_one(stacked: dict[str, LazyTensor]) -> tuple[dict[str, LazyTensor], set[str]]:
+    """Each layer's and expert's own tensors, and the norms among them that were folded."""
+    tensors: dict[str, LazyTensor] = {}
+    folded = set()
+    for key, tensor in stacked.items():
+        for stored_name, part in _unstacked(key, tensor):
+            if (name := names.unfolded(stored_name)) != stored_name:
+                folded.add(name)
+            if tensors.setdefault(name, part) is not part:
+                raise ValueError(f"it holds {name} under two keys")
+    return tensors, folded
+
+
 def _with_halves_joined(tensors: dict[str, LazyTensor]) -> Iterator[tuple[str, LazyTensor]]:
     """`singleton_local_shards` keeps the gate and the up projection under two keys."""
     for key, tensor in tensors.items():
@@ -101,7 +122,7 @@ def _with_halves_joined(tensors: dict[str, LazyTensor]) -> Iterator[tuple[str, L
 
 def _read_extra_states(folder: Path, contents: Metadata, multimodal: bool, threads: int) -> ExtraStates:
     wanted = [(key, item) for key, item in contents.objects.items() if f"{names.EXTRA_STATE}/shard_" in key]
-    items, found = open_items(folder, wanted, threads), {}
+    items, found = _open_items(folder, wanted, threads), {}
     for key, item in wanted:
         with blaming(items[item].path):
             name, _, shard = names.without_prefix(key, multimodal).partition("/shard_")
@@ -116,7 +137,7 @@ def _read_extra_states(folder: Path, contents: Metadata, multimodal: bool, threa
 
 def _read_common(folder: Path, contents: Metadata) -> tuple[TorchFile, dict[str, object]]:
     if item := contents.objects.get(_COMMON_ITEM):
-        file = open_items(folder, [(_COMMON_ITEM, item)], 1)[item]
+        file = _open_items(folder, [(_COMMON_ITEM, item)], 1)[item]
         with blaming(file.path):
             return file, as_mapping(as_list(file.root)[0])
     _require_files(folder, [COMMON])
@@ -125,8 +146,9 @@ def _read_common(folder: Path, contents: Metadata) -> tuple[TorchFile, dict[str,
         return file, as_mapping(file.root)
 
 
-def read_distributed(folder: Path, threads: int) -> State:
-    table, contents = read_table(folder)
+def read_torch_dist(location: Location, threads: int) -> MegatronCheckpoint:
+    folder = location.tag
+    table, contents = _read_table(folder)
     refuse_legacy_model(folder, list(contents.tensors))
     common_file, common = _read_common(folder, contents)
     with blaming(common_file.path):
@@ -138,35 +160,43 @@ def read_distributed(folder: Path, threads: int) -> State:
             )
         iteration = common.get("iteration")
         layout, expert_tp = layout_of(args), expert_tp_of(args)
-    ranks = len({item.file.rpartition("_")[0] for _, item in contents.items})
-    step = iteration if isinstance(iteration, int) else None
-    state = State("torch_dist", args, step, layout, ranks, [table, common_file], expert_tp=expert_tp)
-    state.multimodal = any(key.startswith(names.LANGUAGE) for key in contents.tensors)
-    state.layer_spec = "local" if args.get("transformer_impl") == "local" else "te"
-    state.expert_form = grouped_form(args, state.layer_spec) if args.get("moe_grouped_gemm") else "sequential"
-    state.layers_per_stage = stages_of(args, layout.pp)
-    state.common = Passthrough(common, common_file)
-    state.read_extra_states = partial(_read_extra_states, folder, contents, state.multimodal, threads)
+    multimodal = any(key.startswith(names.LANGUAGE) for key in contents.tensors)
+    layer_spec = "local" if args.get("transformer_impl") == "local" else "te"
 
     weights = {
         key: entry
         for key, entry in contents.tensors.items()
         if not _OPTIMIZER.match(key) and not key.endswith(names.EXTRA_STATE) and 0 not in entry.shape
     }
+    sizes: Counter[str] = Counter()
     for key, item in contents.items:
-        state.sizes["weights" if key in weights else "optimizer" if _OPTIMIZER.match(key) else "other"] += item.nbytes
-    items = open_items(folder, ((key, item) for key, item in contents.items if key in weights), threads)
+        sizes["weights" if key in weights else "optimizer" if _OPTIMIZER.match(key) else "other"] += item.nbytes
+    items = _open_items(folder, ((key, item) for key, item in contents.items if key in weights), threads)
     with blaming(table.path):
         whole = {
             key: join_chunks(key, entry.shape, entry.chunks, partial(_chunk_tensor, key, entry.dtype, items))
             for key, entry in sorted(weights.items())
         }
-        for key, tensor in _with_halves_joined(whole):
-            key = names.without_prefix(key, state.multimodal)
-            state.numbered_layers |= bool(names.LAYER.fullmatch(key))
-            for stored_name, part in _unstacked(key, tensor):
-                if (name := names.unfolded(stored_name)) != stored_name:
-                    state.folded.add(name)
-                if state.tensors.setdefault(name, part) is not part:
-                    raise ValueError(f"it holds {name} under two keys")
-    return state
+        stacked = {names.without_prefix(key, multimodal): tensor for key, tensor in _with_halves_joined(whole)}
+        tensors, folded = _one_by_one(stacked)
+    return MegatronCheckpoint.of_saved(
+        location,
+        args,
+        tensors,
+        format="torch_dist",
+        step=iteration if isinstance(iteration, int) else None,
+        layout=layout,
+        ranks=len({item.file.rpartition("_")[0] for _, item in contents.items}),
+        files=[table, common_file.file],
+        open_all=lambda: [common_file, *_open_items(folder, contents.items, threads).values()],
+        sizes=sizes,
+        multimodal=multimodal,
+        layer_spec=layer_spec,
+        expert_tp=expert_tp,
+        expert_form=grouped_form(args, layer_spec) if args.get("moe_grouped_gemm") else "sequential",
+        layers_per_stage=stages_of(args, layout.pp),
+        folded=folded,
+        numbered_layers=any(map(names.LAYER.fullmatch, stacked)),
+        common=Passthrough(common, common_file),
+        read_extra_states=partial(_read_extra_states, folder, contents, multimodal, threads),
+    )

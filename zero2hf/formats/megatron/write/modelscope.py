@@ -14,14 +14,13 @@ from zero2hf.core.parallel import Layout, require_divisor
 from zero2hf.core.plan import Folder, Plan
 from zero2hf.core.results import Resharding
 from zero2hf.errors import ModelError
-from zero2hf.filesystems.files import blaming, is_file, list_folder, matching, read_json, read_small
+from zero2hf.filesystems.files import blaming, is_file, list_folder, matching, parse_json, read_small
 from zero2hf.formats.base import Target
 from zero2hf.formats.megatron import cuts, names
-from zero2hf.formats.megatron import modelscope_folder as folders
+from zero2hf.formats.megatron.checkpoint import MegatronCheckpoint
 from zero2hf.formats.megatron.families.family import BUILT_IN
 from zero2hf.formats.megatron.families.from_hf import to_megatron
 from zero2hf.formats.megatron.read import modelscope
-from zero2hf.formats.megatron.state import State
 from zero2hf.formats.megatron.write.passthrough import ZipBuilder
 from zero2hf.options import LayoutRequest
 from zero2hf.tensors import DType, LazyTensor
@@ -62,7 +61,7 @@ def _rank_files(tensors: dict[str, LazyTensor], heads: int | None, tp: int, wrap
         for name, cut in rules.items():
             key = modelscope.key_of(name)
             state_dict[key] = file.tensor(key, cut.sliced(tensors[name], rank, tp) if cut else tensors[name])
-        files.append(file.layout({folders.WRAPPER: state_dict} if wrapped else state_dict))
+        files.append(file.layout({modelscope.WRAPPER: state_dict} if wrapped else state_dict))
     return files
 
 
@@ -74,7 +73,7 @@ def _plan(
     beside: dict[str, bytes],
 ) -> Plan[Resharding]:
     output = target.folder
-    files = {prefix + folders.rank_file(rank): file for rank, file in enumerate(ranks)}
+    files = {prefix + modelscope.rank_file(rank): file for rank, file in enumerate(ranks)}
     files |= {name: FileLayout.of_bytes(data) for name, data in beside.items()}
     result = Resharding(
         source=target.source.location.tag,
@@ -88,31 +87,31 @@ def _plan(
         files={output / name: file.size for name, file in files.items()},
         mapping={modelscope.key_of(name): tuple(BUILT_IN["gpt2"].parts_of(name)) for name in tensors},
     )
-    stale = partial(matching, output, folders.PATTERNS)
-    return Plan([Folder(output, files, [prefix + folders.rank_file(0)], stale, [folders.CONFIGURATION])], result)
+    stale = partial(matching, output, modelscope.PATTERNS)
+    return Plan([Folder(output, files, [prefix + modelscope.rank_file(0)], stale, [modelscope.CONFIGURATION])], result)
 
 
-def plan_modelscope(state: State, target: Target[Resharding]) -> Plan[Resharding]:
+def plan_modelscope(checkpoint: MegatronCheckpoint, target: Target[Resharding]) -> Plan[Resharding]:
     """From another ModelScope checkpoint, whose arrangement it keeps."""
-    where, request, options, notes = (
-        target.source.location.tag,
-        target.layout,
-        target.source.model_options,
-        target.source.notes,
-    )
+    where, request = checkpoint.location.tag, target.layout
+    options, notes = target.source.model_options, target.source.notes
     request.allow_only("modelscope", "tp")
-    tp, root, heads = request.tp or state.layout.tp, folders.root_of(where), state.args.get("num_attention_heads")
-    if not heads and state.layout.tp % tp:
+    tp, root, heads = (
+        request.tp or checkpoint.layout.tp,
+        modelscope.root_of(where),
+        checkpoint.args.get("num_attention_heads"),
+    )
+    if not heads and checkpoint.layout.tp % tp:
         notes.warn(f"There is no {_CONFIG}, so it was not checked that --tp divides the heads. --config names one.")
-    ranks = _rank_files(state.tensors, heads, tp, folders.WRAPPER in as_mapping(state.common.value))
+    ranks = _rank_files(checkpoint.state_dict, heads, tp, modelscope.WRAPPER in as_mapping(checkpoint.common.value))
     small = (name for name in list_folder(root) if not name.endswith(_WEIGHTS_SUFFIXES))
     beside = {name: read_small(root / name) for name in small if is_file(root / name)}
-    if folders.CONFIGURATION in beside:
-        with blaming(root / folders.CONFIGURATION):
-            beside[folders.CONFIGURATION] = _with_tp(read_json(root / folders.CONFIGURATION), tp)
+    if modelscope.CONFIGURATION in beside:
+        with blaming(path := root / modelscope.CONFIGURATION):
+            beside[path.name] = _with_tp(parse_json(path, beside[path.name]), tp)
     if options.dtype and _CONFIG in beside:
-        beside[_CONFIG] = _with_dtype(read_json(root / _CONFIG), options.dtype)
-    return _plan(target, state.tensors, ranks, "" if root == where else f"{folders.SUBFOLDER}/", beside)
+        beside[_CONFIG] = _with_dtype(parse_json(root / _CONFIG, beside[_CONFIG]), options.dtype)
+    return _plan(target, checkpoint.state_dict, ranks, "" if root == where else f"{modelscope.SUBFOLDER}/", beside)
 
 
 def not_gpt3(where: Path) -> ModelError:
@@ -122,19 +121,20 @@ def not_gpt3(where: Path) -> ModelError:
     )
 
 
-def plan_modelscope_of_model(source: Model, target: Target[Resharding], request: LayoutRequest) -> Plan[Resharding]:
+def plan_modelscope_of_model(model: Model, target: Target[Resharding], request: LayoutRequest) -> Plan[Resharding]:
     where = target.source.location.tag
     request.allow_only("modelscope", "tp")
-    if source.config.get("model_type") != "gpt2" or not source.config.get("tie_word_embeddings", True):
+    if model.config.get("model_type") != "gpt2" or not model.config.get("tie_word_embeddings", True):
         raise not_gpt3(where)
-    model, tp = to_megatron(source, where, target.source.model_options, target.source.notes), request.tp or 1
-    config = {key: model.args[name] for key, (name, _) in modelscope.SETTINGS.items() if name in model.args}
-    if isinstance(end := source.config.get("eos_token_id"), int):
+    _, checkpoint = to_megatron(model, target.source.location, target.source.model_options, target.source.notes)
+    tp = request.tp or 1
+    config = {key: checkpoint.args[name] for key, (name, _) in modelscope.SETTINGS.items() if name in checkpoint.args}
+    if isinstance(end := model.config.get("eos_token_id"), int):
         config["eod_id"] = end
     beside = {
-        **source.files,
-        _CONFIG: _with_dtype({"model_type": modelscope.MODEL_TYPE} | config, model.dtype),
-        folders.CONFIGURATION: _with_tp(_NEW_CONFIGURATION, tp),
+        **model.files,
+        _CONFIG: _with_dtype({"model_type": modelscope.MODEL_TYPE} | config, checkpoint.precision),
+        modelscope.CONFIGURATION: _with_tp(_NEW_CONFIGURATION, tp),
     }
-    ranks = _rank_files(model.tensors, model.args["num_attention_heads"], tp, wrapped=False)
-    return _plan(target, model.tensors, ranks, f"{folders.SUBFOLDER}/", beside)
+    ranks = _rank_files(checkpoint.state_dict, checkpoint.args["num_attention_heads"], tp, wrapped=False)
+    return _plan(target, checkpoint.state_dict, ranks, f"{modelscope.SUBFOLDER}/", beside)

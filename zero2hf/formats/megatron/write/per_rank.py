@@ -9,8 +9,7 @@ from typing import Any
 from zero2hf.containers.layout import FileLayout
 from zero2hf.errors import ModelError, UsageError
 from zero2hf.formats.megatron import cuts, experts, names
-from zero2hf.formats.megatron.folders import RANK_FILE, rank_folder
-from zero2hf.formats.megatron.state import Passthrough
+from zero2hf.formats.megatron.checkpoint import RANK_FILE, Passthrough, rank_folder
 from zero2hf.formats.megatron.write.passthrough import ZipBuilder
 from zero2hf.formats.megatron.write.spec import WriteSpec
 from zero2hf.tensors import LazyTensor
@@ -36,12 +35,12 @@ def _by_stage(stored_names: Iterable[tuple[str, str]], layers_per_stage: tuple[i
     return stages
 
 
-def _copies_on_last_stage(target: WriteSpec) -> _Held:
+def _copies_on_last_stage(spec: WriteSpec) -> _Held:
     """A tied output layer and multi-token prediction each keep the embedding there."""
-    tensors, copies = target.tensors, []
+    tensors, copies = spec.tensors, []
     if any(name.startswith("mtp.") for name in tensors):
         copies += [(name, name) for name in tensors if name.startswith("embedding.")]
-    if names.OUTPUT not in tensors and not target.args.get("untie_embeddings_and_output_weights"):
+    if names.OUTPUT not in tensors and not spec.args.get("untie_embeddings_and_output_weights"):
         copies.append((names.OUTPUT, names.EMBEDDING))
     return copies
 
@@ -49,9 +48,9 @@ def _copies_on_last_stage(target: WriteSpec) -> _Held:
 class _Rank:
     """One tensor and expert rank, on any stage."""
 
-    def __init__(self, target: WriteSpec, tp_rank: int, ep_rank: int) -> None:
-        self._target, self._tp_rank, self._ep_rank = target, tp_rank, ep_rank
-        self._experts = (target.args.get("num_experts") or 0) // target.grid.layout.ep
+    def __init__(self, spec: WriteSpec, tp_rank: int, ep_rank: int) -> None:
+        self._spec, self._tp_rank, self._ep_rank = spec, tp_rank, ep_rank
+        self._experts = (spec.args.get("num_experts") or 0) // spec.grid.layout.ep
 
     def _own(self, held: _Held) -> Iterator[tuple[str, str]]:
         for local, name in held:
@@ -61,60 +60,60 @@ class _Rank:
                 yield names.of_expert(expert[1], int(expert[2]) % self._experts, expert[3]), name
 
     def _slice(self, name: str) -> LazyTensor:
-        target = self._target
-        ranks = target.grid.expert_tp if names.EXPERT.fullmatch(name) else target.grid.layout.tp
-        cut = cuts.cut_of(name, target.tensors, whole_latents=target.layer_spec == "te") if ranks > 1 else None
-        return cut.sliced(target.tensors[name], self._tp_rank % ranks, ranks) if cut else target.tensors[name]
+        spec = self._spec
+        ranks = spec.grid.expert_tp if names.EXPERT.fullmatch(name) else spec.grid.layout.tp
+        cut = cuts.cut_of(name, spec.tensors, whole_latents=spec.layer_spec == "te") if ranks > 1 else None
+        return cut.sliced(spec.tensors[name], self._tp_rank % ranks, ranks) if cut else spec.tensors[name]
 
     def _extra_states(self, held: _Held) -> Iterator[tuple[str, str, Passthrough]]:
-        target, rank = self._target, (self._tp_rank, self._ep_rank)
+        spec, rank = self._spec, (self._tp_rank, self._ep_rank)
         for local, key in self._own(held):
             expert = names.EXPERT.fullmatch(local)
-            if not expert or target.expert_form == "sequential":
-                yield local, key, target.extra_states.of(key, rank)
-            elif target.expert_form == "numbered" and expert[2] == "0":
+            if not expert or spec.expert_form == "sequential":
+                yield local, key, spec.extra_states.of(key, rank)
+            elif spec.expert_form == "numbered" and expert[2] == "0":
                 # One entry speaks for all the experts of a rank, so it holds only for the same ones.
                 key = names.EXPERT.sub(r"\1.\3", key)
-                same = target.grid.layout.ep == target.source.layout.ep
-                yield f"{expert[1]}.{expert[3]}", key, target.extra_states.of(key, rank) if same else Passthrough(None)
+                same = spec.grid.layout.ep == spec.source.layout.ep
+                yield f"{expert[1]}.{expert[3]}", key, spec.extra_states.of(key, rank) if same else Passthrough(None)
 
     def state_dict(self, tensors: _Held, extra_states: _Held, file: ZipBuilder) -> dict[str, Any]:
         whole_names = dict(self._own(tensors))
         slices = {local: self._slice(name) for local, name in whole_names.items()}
-        values = {local: file.carry(key, carried) for local, key, carried in self._extra_states(extra_states)}
-        for local, tensor in experts.in_form(slices, self._target.expert_form).items():
+        values = {local: file.carry(key, passthrough) for local, key, passthrough in self._extra_states(extra_states)}
+        for local, tensor in experts.in_form(slices, self._spec.expert_form).items():
             values[local] = file.tensor(whole_names.get(local, local), tensor)
-        return {names.with_prefix(local, self._target.source.multimodal): value for local, value in values.items()}
+        return {names.with_prefix(local, self._spec.source.multimodal): value for local, value in values.items()}
 
 
-def _files(target: WriteSpec) -> Iterator[tuple[str, FileLayout]]:
-    grid = target.grid
-    if target.source.format == "torch_dist":  # where a module may split and rename its tensors as it likes
-        for name in filter(names.ANY_LAYER.fullmatch, target.tensors):
-            cuts.cut_of(name, target.tensors, whole_latents=False)
-    tensors = _by_stage(target.stored_names.items(), grid.layers_per_stage)
-    extra_states = _by_stage(((key, key) for key in target.extra_states.keys), grid.layers_per_stage)
+def _files(spec: WriteSpec) -> Iterator[tuple[str, FileLayout]]:
+    grid = spec.grid
+    if spec.source.format == "torch_dist":  # where a module may split and rename its tensors as it likes
+        for name in filter(names.ANY_LAYER.fullmatch, spec.tensors):
+            cuts.cut_of(name, spec.tensors, whole_latents=False)
+    tensors = _by_stage(spec.stored_names.items(), grid.layers_per_stage)
+    extra_states = _by_stage(((key, key) for key in spec.extra_states.keys), grid.layers_per_stage)
     if len(tensors) > 1:
-        tensors[-1] += _copies_on_last_stage(target)
+        tensors[-1] += _copies_on_last_stage(spec)
     for stage in range(grid.layout.pp):
         for tp_rank, ep_rank in grid.ranks_of_a_stage():
-            rank, file, models = _Rank(target, tp_rank, ep_rank), ZipBuilder(), {}
+            rank, file, models = _Rank(spec, tp_rank, ep_rank), ZipBuilder(), {}
             for chunk, index in enumerate(range(stage, len(tensors), grid.layout.pp)):
                 key = f"model{chunk}" if grid.vpp > 1 else "model"
                 models[key] = rank.state_dict(tensors[index], extra_states[index], file)
-            root = file.carry("args", target.common) | models
+            root = file.carry("args", spec.common) | models
             yield f"{rank_folder(grid.layout, tp_rank, stage, ep_rank)}/{RANK_FILE}", file.layout(root)
 
 
-def per_rank_files(target: WriteSpec) -> dict[str, FileLayout]:
-    tp, expert_tp = target.grid.layout.tp, target.grid.expert_tp
+def per_rank_files(spec: WriteSpec) -> dict[str, FileLayout]:
+    tp, expert_tp = spec.grid.layout.tp, spec.grid.expert_tp
     if tp % expert_tp:
         raise UsageError(
             f"At --etp {expert_tp} and --tp {tp}, ranks with different parts of an expert would load the same file. "
             "Give an --etp that divides --tp, or use --format torch_dist."
         )
     try:
-        return dict(_files(target))
+        return dict(_files(spec))
     except (ValueError, LookupError) as error:
         raise ModelError(
             f"The model cannot be written per rank: {error}. Use --format torch_dist, or leave it out with --extra."

@@ -10,7 +10,7 @@ from zero2hf.containers.layout import FileLayout
 from zero2hf.containers.pickles.records import as_mapping
 from zero2hf.errors import ModelError
 from zero2hf.formats.megatron import names
-from zero2hf.formats.megatron.folders import BACKENDS, COMMON
+from zero2hf.formats.megatron.checkpoint import BACKENDS, COMMON
 from zero2hf.formats.megatron.write.passthrough import ZipBuilder
 from zero2hf.formats.megatron.write.spec import WriteSpec
 from zero2hf.tensors import Shape
@@ -44,21 +44,21 @@ class _Packer:
         return Item(self._name, self._filled - item.size, item.size)
 
 
-def _stack_sizes(target: WriteSpec) -> dict[str, int]:
+def _stack_sizes(spec: WriteSpec) -> dict[str, int]:
     """For the language model and the vision tower, the number of layers if Megatron stacks them."""
     layers: dict[str, dict[str, set[str]]] = {}
-    for layer in filter(None, map(names.ANY_LAYER.fullmatch, target.tensors)):
+    for layer in filter(None, map(names.ANY_LAYER.fullmatch, spec.tensors)):
         layers.setdefault(layer[1], {}).setdefault(layer[2], set()).add(layer[3])
     sizes = {block: len(each) for block, each in layers.items() if len(set(map(frozenset, each.values()))) == 1}
-    saved_content = as_mapping(as_mapping(target.source.common.value).get("content_metadata"))
-    by_config = target.source.numbered_layers and not any(map(saved_content.get, _NUMBERING_CONTENT))
-    has_pattern = any(target.args.get(name) not in (None, 1) for name in _NUMBERING_PATTERNS)
-    if by_config or has_pattern or any(map(target.args.get, _NUMBERING_SWITCHES)):
+    saved_content = as_mapping(as_mapping(spec.source.common.value).get("content_metadata"))
+    by_config = spec.source.numbered_layers and not any(map(saved_content.get, _NUMBERING_CONTENT))
+    has_pattern = any(spec.args.get(name) not in (None, 1) for name in _NUMBERING_PATTERNS)
+    if by_config or has_pattern or any(map(spec.args.get, _NUMBERING_SWITCHES)):
         sizes.pop("decoder.layers", None)
     return sizes
 
 
-def _place(name: str, stack_sizes: dict[str, int], target: WriteSpec) -> tuple[str, Shape, Shape]:
+def _stacked_key(name: str, stack_sizes: dict[str, int], spec: WriteSpec) -> tuple[str, Shape, Shape]:
     """The key that a tensor or module is stacked under, its index there, and the size of the stack."""
     axes = []
     if (layer := names.ANY_LAYER.fullmatch(name)) and layer[1] in stack_sizes:
@@ -66,8 +66,8 @@ def _place(name: str, stack_sizes: dict[str, int], target: WriteSpec) -> tuple[s
         axes.append((int(layer[2]), stack_sizes[layer[1]]))
     if expert := names.EXPERT.fullmatch(name):
         name = f"{expert[1]}.experts.{expert[3]}"
-        axes.append((int(expert[2]), target.args["num_experts"]))
-    key = names.with_prefix(name, target.source.multimodal)
+        axes.append((int(expert[2]), spec.args["num_experts"]))
+    key = names.with_prefix(name, spec.source.multimodal)
     return key, tuple(index for index, _ in axes), tuple(size for _, size in axes)
 
 
@@ -75,10 +75,10 @@ def _dotted(numbers: Shape) -> str:
     return ".".join(map(str, numbers))
 
 
-def distributed_files(target: WriteSpec, most_bytes: int) -> dict[str, FileLayout]:
-    packer, contents, stack_sizes = _Packer(most_bytes), Metadata({}, {}), _stack_sizes(target)
-    for name, tensor in target.tensors.items():
-        key, index, stack = _place(target.stored_names[name], stack_sizes, target)
+def torch_dist_files(spec: WriteSpec, most_bytes: int) -> dict[str, FileLayout]:
+    packer, contents, stack_sizes = _Packer(most_bytes), Metadata({}, {}), _stack_sizes(spec)
+    for name, tensor in spec.tensors.items():
+        key, index, stack = _stacked_key(spec.stored_names[name], stack_sizes, spec)
         sizes, whole = (*[1] * len(index), *tensor.shape), (*stack, *tensor.shape)
         entry = contents.tensors.setdefault(key, TensorMetadata(tensor.dtype.name, whole, []))
         if entry.dtype != tensor.dtype.name:
@@ -88,15 +88,15 @@ def distributed_files(target: WriteSpec, most_bytes: int) -> dict[str, FileLayou
         file = ZipBuilder()
         item = packer.add(file.layout(file.tensor(name, tensor, sizes)))
         entry.chunks.append(Chunk((*index, *[0] * len(tensor.shape)), sizes, item))
-    for name in target.extra_states.keys:
-        key, index, stack = _place(name, stack_sizes, target)
+    for name in spec.extra_states.keys:
+        key, index, stack = _stacked_key(name, stack_sizes, spec)
         file = ZipBuilder()
-        item = packer.add(file.layout([file.carry(name, target.extra_states.of(name))]))
+        item = packer.add(file.layout([file.carry(name, spec.extra_states.of(name))]))
         contents.objects[f"{key}/shard_{_dotted(index or (0,))}_{_dotted(stack or (1,))}"] = item
     common = ZipBuilder()
     return {
         **{name: distcp_layout(items) for name, items in packer.files.items()},
-        COMMON: common.layout(common.carry("args", target.common) | {"content_metadata": _CONTENT}),
+        COMMON: common.layout(common.carry("args", spec.common) | {"content_metadata": _CONTENT}),
         dcp.NAME: FileLayout.of_bytes(dcp.dump_metadata(contents)),
         BACKENDS: FileLayout.of_bytes(json.dumps(_BACKENDS).encode()),
     }

@@ -1,13 +1,15 @@
-"""The command-line arguments with which Megatron-LM builds the model of a checkpoint."""
+"""The arguments that an output records, and the command-line flags with which Megatron-LM builds its model."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
-from zero2hf.formats.megatron.arguments import OPAQUE, Args
+from zero2hf.formats.megatron.arguments import NEUTRAL, OPAQUE, ZERO_CENTRED, Args
 from zero2hf.formats.megatron.families.family import BUILT_IN
-from zero2hf.formats.megatron.families.normalized_args import NEUTRAL, ZERO_CENTRED
-from zero2hf.formats.megatron.stages import EVEN
+from zero2hf.formats.megatron.stages import EVEN, stage_args
+from zero2hf.formats.megatron.write.spec import RankGrid
+from zero2hf.tensors import DType
 from zero2hf.text import flag_of
 
 _SPELLINGS = {"layernorm_epsilon": "--norm-epsilon", ZERO_CENTRED: "--apply-layernorm-1p"}
@@ -38,6 +40,36 @@ _DEFAULTS = NEUTRAL | {
     "beta_fast": 32,
     "beta_slow": 1,
 }
+
+
+def layout_args(grid: RankGrid, saved: Args, file_format: str, layer_spec: str) -> Args:
+    tp, pp, ep = grid.layout
+    stages = stage_args(grid.layers_per_stage, pp, saved.get("mtp_num_layers") or 0)
+    context = saved.get("context_parallel_size") or 1
+    processes = math.lcm(tp * context, grid.expert_tp * ep)
+    derived = {
+        "world_size": processes * pp,
+        "data_parallel_size": processes // (tp * context),
+        "transformer_pipeline_model_parallel_size": pp,
+        "encoder_pipeline_model_parallel_size": 0,
+        "encoder_tensor_model_parallel_size": 0,
+        "use_dist_ckpt": file_format != "torch",
+    }
+    return {
+        "tensor_model_parallel_size": tp,
+        "pipeline_model_parallel_size": pp,
+        "expert_model_parallel_size": ep,
+        "expert_tensor_parallel_size": grid.expert_tp,
+        **{name: value for name, value in stages.items() if value or name in saved},
+        **{name: value for name, value in derived.items() if name in saved},
+        "add_position_embedding": saved.get("add_position_embedding", True),
+        "transformer_impl": "local" if layer_spec == "local" else "transformer_engine",
+        "ckpt_format": file_format,
+    }
+
+
+def dtype_args(dtype: DType) -> Args:
+    return {"params_dtype": dtype.name, "bf16": dtype.name == "bfloat16", "fp16": dtype.name == "float16"}
 
 
 def of_the_model(args: Args) -> Args:

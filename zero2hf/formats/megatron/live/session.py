@@ -1,4 +1,4 @@
-"""What `LiveResharding` does. It is apart because it imports torch."""
+"""One process's side of `LiveResharding`: the plan, made once, and each pass over the weights."""
 
 from __future__ import annotations
 
@@ -11,32 +11,27 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from zero2hf.core.checkpoint import main_dtype
-from zero2hf.core.model import Document, Tensors
+from zero2hf.core.model import Model
 from zero2hf.engine.distributed.group import Group, joined
 from zero2hf.engine.distributed.live import Delivery, MemoryReader
 from zero2hf.engine.distributed.rounds import shareable
 from zero2hf.errors import ModelError, UsageError
 from zero2hf.filesystems.files import read_json
-from zero2hf.formats.megatron.families.family import family_of_config
-from zero2hf.formats.megatron.families.translation import Translation, Translator
-from zero2hf.formats.megatron.families.vocabulary import DIVISOR
-from zero2hf.formats.megatron.live.checks import ReplicaCheck, checksum, require_finite
-from zero2hf.formats.megatron.live.job import WHERE, Replicas, read_job
+from zero2hf.formats.base import Named, Target
+from zero2hf.formats.megatron.families.to_hf import translate
+from zero2hf.formats.megatron.live.replicas import ReplicaCheck, Replicas, checksum, read_processes, require_finite
 from zero2hf.formats.megatron.live.running import RunningModel
-from zero2hf.formats.vllm.sharding import Sharding
-from zero2hf.formats.vllm.target import layout_of
+from zero2hf.formats.megatron.vocabulary import DIVISOR, Config
 from zero2hf.models import hub
 from zero2hf.notes import Notes
 from zero2hf.options import LayoutRequest, Options
-from zero2hf.tensors import LazyTensor
 from zero2hf.text import some
-from zero2hf.transforms import all_in, rounded
+from zero2hf.transforms import cast_model
 
-Result = TypeVar("Result")
+_Outcome = TypeVar("_Outcome")
 
 
-def _all_or_none(group: Group, work: Callable[[], Result]) -> Result:
+def _all_or_none(group: Group, work: Callable[[], _Outcome]) -> _Outcome:
     """So that no process waits for one that has given up."""
     try:
         result = work()
@@ -48,13 +43,13 @@ def _all_or_none(group: Group, work: Callable[[], Result]) -> Result:
     return result
 
 
-def _document_of(config: Any) -> tuple[Document, Path]:
+def _config_of(config: Any) -> Config:
     if hasattr(config, "to_dict"):
-        return config.to_dict(), Path("the config")
+        return Config(config.to_dict(), Path("the config"))
     if not isinstance(config, (str, os.PathLike)):
         raise UsageError(f"config cannot be a {type(config).__name__}. Give a transformers config, folder or Hub id.")
     origin = hub.config_file(os.fspath(config))
-    return read_json(origin), origin
+    return Config(read_json(origin), origin)
 
 
 def _everyone(group: Group, model: RunningModel) -> list[Replicas]:
@@ -66,14 +61,18 @@ def _everyone(group: Group, model: RunningModel) -> list[Replicas]:
 
 
 class Session:
+    """`engine` is the format whose ranks `shard` gives."""
+
     def __init__(
         self,
         model: Any,
         config: Any,
+        engine: type[Target[Any]],
         request: Callable[[], Options],
         rank: int | None,
         check: bool,
     ) -> None:
+        self._engine = engine
         if not dist.is_initialized():
             raise UsageError("Live resharding runs inside a job. Call torch.distributed.init_process_group first.")
         with ExitStack() as stack:
@@ -86,61 +85,44 @@ class Session:
             self._deliveries: dict[bool, Delivery] = {}
             self.close = stack.pop_all().close
 
-    def _plan(
-        self,
-        everyone: list[Replicas],
-        config: Any,
-        given: Options,
-        rank: int | None,
-        check: bool,
-    ) -> None:
-        process, options, request = self._group.rank, given.model, given.layout
+    def _plan(self, everyone: list[Replicas], config: Any, given: Options, rank: int | None, check: bool) -> None:
+        process, options = self._group.rank, given.model
         own = next(index for index, replicas in enumerate(everyone) if process in replicas.processes)
         if everyone[own].chunks != self._model.chunks:
             raise ModelError(f"Process {process} has other tensors than its replica {everyone[own].processes[0]}.")
-        job = read_job(self._model, everyone, own)
+        args = dict(self._model.args)
+        if not options.vocab_size:  # the model does not know its padding: more than Megatron's default may be tokens
+            args |= {"make_vocab_size_divisible_by": DIVISOR, "tensor_model_parallel_size": self._model.layout.tp}
+        checkpoint = read_processes(self._model, everyone, own, args)
         # Each process draws on the replica with its own number, which spreads the load and keeps local reads local.
         replica = everyone[own].processes.index(process)
         holders = {
             storage: replicas.processes[replica % len(replicas.processes)]
-            for replicas, storages in zip(everyone, job.storages, strict=True)
-            for storage in storages
+            for replicas in everyone
+            for storage in replicas.storages
         }
-        self._options, self._own = options, job.storages[own]
+        self._options, self._own = options, everyone[own].storages
         self._reader = MemoryReader(holders, process)
-        self._replicas = ReplicaCheck(job, everyone) if check else None
+        self._replicas = ReplicaCheck(checkpoint, everyone) if check else None
 
-        notes, (document, origin) = Notes(given.general.quiet or process > 0), _document_of(config)
-        family = family_of_config(document, origin, options.family)
-        if not options.vocab_size:  # the model does not know its padding: more than Megatron's default may be tokens
-            job.state.args |= {
-                "make_vocab_size_divisible_by": DIVISOR,
-                "tensor_model_parallel_size": job.state.layout.tp,
-            }
-        dtype = options.dtype or main_dtype(job.state.tensors.values())
-        translation = Translator(job.state, WHERE, options, notes).run(family, document, origin, dtype)
-        if translation.extras:
-            notes.warn(f"Left out, as no part of the model: {some(translation.extras)}.")
-        values = rounded(Tensors(translation.values, dtypes=all_in(translation.values, options.dtype)))
-        translation = translation._replace(values=values)
-        self._whole, self._shard = translation.values, self._own_shard(translation, request, rank)
+        notes = Notes(given.general.quiet or process > 0)
+        model = cast_model(translate(checkpoint, _config_of(config), options, notes))
+        if model.extras.values:
+            notes.warn(f"Left out, as no part of the model: {some(model.extras.values)}.")
+        assert model.weights
+        self._whole = dict(model.weights.values)
+        self._shard = None if given.layout == LayoutRequest() else self._own_shard(model, given.layout, rank)
 
-    def _own_shard(
-        self, translation: Translation, request: LayoutRequest, rank: int | None
-    ) -> dict[str, LazyTensor] | None:
-        if request == LayoutRequest():
-            return None
-        (tp, pp, ep), config = layout_of(request), translation.skeleton.model.config
-        sharding = Sharding(translation.values, config, tp, pp, ep > 1, request.num_layers_per_pp_rank)
-        if rank is None and self._group.size % (tp * pp):
+    def _own_shard(self, model: Model, request: LayoutRequest, rank: int | None) -> Named:
+        ranks = self._engine.ranks(model, request)
+        if rank is None and self._group.size % len(ranks):
             raise UsageError(
-                f"The job's {self._group.size} processes do not make whole engines of {tp * pp} ranks. "
+                f"The job's {self._group.size} processes do not make whole engines of {len(ranks)} ranks. "
                 "Change tp or pp, or say with rank= which shard each process is to get."
             )
-        if rank is not None and rank not in range(tp * pp):
-            raise UsageError(f"rank cannot be {rank}. Give stage * tp + tp_rank, which is below {tp * pp}.")
-        stage, tp_rank = divmod(self._group.rank % (tp * pp) if rank is None else rank, tp)
-        return sharding.tensors_of(tp_rank, stage)
+        if rank is not None and rank not in range(len(ranks)):
+            raise UsageError(f"rank cannot be {rank}. Give stage * tp + tp_rank, which is below {len(ranks)}.")
+        return ranks[self._group.rank % len(ranks) if rank is None else rank]()
 
     def _take_in(self) -> list[int | None]:
         """Point the reader at the parameters as they are now, check them, and give their checksums."""
