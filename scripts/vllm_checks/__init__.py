@@ -1,4 +1,4 @@
-"""Checks against real vLLM. They run in an environment of their own, which docs/vllm.md describes."""
+"""Checks against real vLLM. They run in an environment of their own, which README.md here describes."""
 
 import os
 
