@@ -389,6 +389,13 @@ def test_stage_0_masters_in_another_order_than_the_models_are_not_guessed(case, 
     assert_same(tensors_in(out), cast(case.truth, torch.bfloat16))
 
 
+def test_fewer_expert_files_than_autoep_placed(case, out):
+    case = case("autoep-z0-bf16")
+    case.file("layer_0_expert_3*").unlink()
+    edit_torch_file(case.file("mp_rank*"), lambda state: state.update(num_experts=[3]))
+    refused(case, out, "mp_rank_00_model_states.pt is damaged")
+
+
 def test_a_missing_rank_of_ulysses(case, out):
     case = case("ds0.19.2-ulysses-z3")
     case.file("*rank_3_*optim*").unlink()

@@ -10,7 +10,7 @@ from zero2hf.containers.torch_file import TorchFile
 from zero2hf.core.checkpoint import Checkpoint, Role, ShapeOf, Weights
 from zero2hf.core.location import Location
 from zero2hf.errors import CheckpointError
-from zero2hf.filesystems.files import damaged, is_dir
+from zero2hf.filesystems.files import blaming, damaged, is_dir
 from zero2hf.formats.deepspeed.read import autotp, pipeline
 from zero2hf.formats.deepspeed.read.consistency import require_same_step
 from zero2hf.formats.deepspeed.read.copies import AsTrained, check_copies
@@ -221,12 +221,15 @@ class DeepSpeedReader:
         files = [self.save.files[slot] for slot in self.save.listing.slots(FileKind.EXPERT_OPTIMIZER)] or [model.file]
         by_rank = []
         for rank, file in enumerate(files):
-            named, unnamed = name_masters(file, copies | experts.local_copies(rank, len(files)), experts.copies)
+            with blaming(model.file.path):
+                held = copies | experts.local_copies(rank, len(files))
+            named, unnamed = name_masters(file, held, experts.copies)
             by_rank.append(named)
             self._unnamed_masters += unnamed
         found = {name: master for named in reversed(by_rank) for name, master in named.items()}
         masters = {name: master for name, master in found.items() if not experts.is_stacked(name)}
-        masters |= experts.unite_stacked(by_rank)
+        with blaming(model.file.path):
+            masters |= experts.unite_stacked(by_rank)
         self._unnamed_masters += len(found) - len(masters)
         return masters
 
