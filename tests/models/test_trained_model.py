@@ -304,6 +304,13 @@ def test_peft_round_a_submodule_gives_the_whole_model(step, out, name, path, fro
     assert_computes(found, model)
 
 
+def test_layers_to_transform_keeps_the_meaning_that_it_had_on_the_backbone(step, out):
+    model = from_base()
+    model.model = with_lora(model.model, layers_to_transform=[0], target_modules=["layers.1.mlp.up_proj", "q_proj"])
+    result = zero2hf.convert(train(model, step, adapter=model.model, frozen=True), out, config="base")
+    assert_computes(loaded(result), model)
+
+
 def test_peft_round_two_submodules_needs_a_config_that_is_meant_for_both(step, out):
     model = from_base("llava")
     for path in ("model.vision_tower", "model.language_model"):

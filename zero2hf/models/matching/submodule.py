@@ -66,6 +66,12 @@ def widened(config: Document, inner: Collection[str], names: Collection[AdapterN
         if isinstance(config.get(key), str) and config[key] != "all-linear":
             changes[key] = f"{start}(?:{config[key].removeprefix('^')})"
 
+    if config.get("layers_to_transform") is not None:  # PEFT finds a layer's number differently in a longer name
+        adapted = {name.module for name in names if name.owner and name.attribute != MODULES_TO_SAVE}
+        by_parameter = tuple(f".{target.rpartition('.')[0]}" for target in config.get("target_parameters") or ())
+        targets = sorted(module for module in adapted if not module.endswith(by_parameter))
+        changes |= {"target_modules": targets, "layers_to_transform": None, "layers_pattern": None}
+
     excluded = config.get("exclude_modules") or ()
     if isinstance(excluded, str):
         patterns = [excluded.removeprefix("^")]
