@@ -162,6 +162,29 @@ def test_the_loading_line_gives_the_trained_model(run, out, name):
     assert (out / "adapter/pytorch_lora_weights.safetensors").exists() == (name != "flux-lora-head")
 
 
+@pytest.mark.parametrize("name", ["wan-bf16", "wan-frozen", "cogvideox-lora", "flux-lora"])
+def test_an_export_verifies_and_is_inspected(run, out, name):
+    folder = run(name)
+    zero2hf.convert(folder / "step", out, **{"base": folder / "base"} if name != "flux-lora" else {})
+    assert zero2hf.verify(folder / "step", out).ok
+    assert zero2hf.inspect(out).tensors
+
+
+def test_verify_notices_what_diffusers_would_load_wrongly(run, tmp_path, out):
+    folder = run("wan-lora")
+    zero2hf.convert(folder / "step", out)
+    (out / "zero2hf.json").unlink()
+    path = out / "pytorch_lora_weights.safetensors"
+    save_file({key: tensor.clone() for key, tensor in load_file(path).items()}, path)  # without alpha
+    assert not zero2hf.verify(folder / "step", out).ok
+
+    folder, out = run("wan"), tmp_path / "model"
+    zero2hf.convert(folder / "step", out, config=folder / "base")
+    (out / "zero2hf.json").unlink()
+    (out / "diffusion_pytorch_model.safetensors").rename(out / "model.safetensors")
+    assert not zero2hf.verify(folder / "step", out).ok
+
+
 def test_a_lora_without_its_alpha_is_refused(run, tmp_path, out):
     folder = run("unet-lora")
     saved = folder / "step/pytorch_lora_weights.safetensors"

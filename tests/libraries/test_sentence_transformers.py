@@ -38,6 +38,8 @@ def test_modules_and_prompts_are_kept(run, out, name):
     folder = run(name)
     assert not zero2hf.convert(folder / "step", out).warnings
     assert_embeds_as_trained(out, folder)
+    assert zero2hf.verify(folder / "step", out).ok
+    assert zero2hf.inspect(out).tensors
 
 
 @pytest.mark.parametrize("from_hub", [False, True])
@@ -58,6 +60,7 @@ def test_an_adapter_loads_with_the_trained_dense_layer(run, out, name, merge):
     zero2hf.convert(folder / "step", out, merge_lora=merge, base=folder / "base")
     assert (out / "adapter_config.json").exists() != merge
     assert_embeds_as_trained(out, folder)
+    assert zero2hf.verify(folder / "step", out, base=folder / "base").ok
 
 
 def test_an_adapter_gets_the_base_that_only_the_checkpoint_has(run, out):
@@ -66,6 +69,31 @@ def test_an_adapter_gets_the_base_that_only_the_checkpoint_has(run, out):
     (folder / "step/adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": None}))
     zero2hf.convert(folder / "step", out, config=folder / "base")
     assert_embeds_as_trained(out, folder)
+
+
+@pytest.mark.parametrize("lost", ["modules.json", "1_Pooling/config.json", "2_Dense/model.safetensors"])
+def test_verify_misses_no_file_of_a_module(run, out, lost):
+    folder = run("dense")
+    zero2hf.convert(folder / "step", out)
+    (out / "zero2hf.json").unlink()
+    assert zero2hf.verify(folder / "step", out).ok
+    (out / lost).unlink()
+    assert not zero2hf.verify(folder / "step", out).ok
+
+
+def test_verify_asks_whether_the_base_of_an_adapter_alone_is_elsewhere(run, out):
+    folder = run("dense-lora")
+    zero2hf.convert(folder / "step", out, adapter_only=True)
+    assert zero2hf.verify(folder / "step", out, base=folder / "base").ok
+    assert not zero2hf.verify(folder / "step", out, base=run("dense") / "encoder").ok
+
+
+def test_a_sweep_exports_the_modules_once(run, tmp_path, out):
+    folder = run("sentence-trainer")
+    shutil.move(folder / "step", folder / "run/checkpoint-2")
+    zero2hf.sweep(folder / "run", out)
+    assert_embeds_as_trained(out / "checkpoint-2", folder)
+    assert zero2hf.convert(folder / "run/checkpoint-2", out / "checkpoint-2").status == "already converted"
 
 
 def test_the_loading_line_gives_a_cross_encoder(run, out):

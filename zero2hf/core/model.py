@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from zero2hf.tensors import DType, LazyTensor
 
 Document = dict[str, Any]  # the content of a JSON file
+BASE_COMPONENT = "base"  # the subfolder for the model under an adapter that must lie at the top itself
 # Of these mappings, PEFT takes the first key that matches.
 ORDERED_KEYS = ("alpha_pattern", "rank_pattern", "paca_indices_pattern", "trainable_token_indices")
 
@@ -78,6 +79,16 @@ class Model:
         """The content of config.json, which is empty for a bare state dict or an adapter alone."""
         document: Document = json.loads(self.files.get("config.json", "{}"))
         return document
+
+    @property
+    def is_state_dict(self) -> bool:
+        """Whether it is bare tensors, with nothing to say what model they are."""
+        return not (self.config_path or self.adapters or self.components or self.files)
+
+    @property
+    def is_adapter_alone(self) -> bool:
+        """Whether it has adapters, and not the model that they sit on."""
+        return bool(self.adapters) and self.weights is None and BASE_COMPONENT not in self.components
 
     @property
     def parts(self) -> list[Tensors]:

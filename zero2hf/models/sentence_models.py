@@ -9,7 +9,7 @@ from pathlib import Path
 
 from zero2hf.containers.hf_weights import MODEL_ENTRIES, find_entry, read_weights
 from zero2hf.core.checkpoint import Checkpoint, Role, Weights
-from zero2hf.core.model import Model, Tensors
+from zero2hf.core.model import BASE_COMPONENT, Model, Tensors
 from zero2hf.errors import ModelError
 from zero2hf.filesystems.files import is_dir, is_file
 from zero2hf.libraries import skeleton_of
@@ -25,7 +25,6 @@ from zero2hf.tensors import LazyTensor
 from zero2hf.text import some
 
 Named = dict[str, LazyTensor]
-_BASE_FOLDER = "base"
 _MODEL_CONFIGS = ("config.json", "generation_config.json")
 _ATTRIBUTES = ("auto_model.", "model.")  # where a module holds its model of transformers, by release
 _MODULE_PREFIX = re.compile(r"((?:model\.)?0\.(?:sub_modules\.\w+\.\d+\.)?model\.|(?:\w+\.)*\d+\.auto_model\.)")
@@ -228,7 +227,7 @@ def _with_base_in_subfolder(model: Model) -> Model:
     """With the base's weights in the folder itself, sentence-transformers would load them without the adapter."""
     files = {name: content for name, content in model.files.items() if name not in _MODEL_CONFIGS}
     adapter = replace(model, weights=None, skeleton=None, files=files)
-    return _with_component(adapter, _BASE_FOLDER, model)
+    return _with_component(adapter, BASE_COMPONENT, model)
 
 
 def _joined(first: Tensors, second: Tensors) -> Tensors:

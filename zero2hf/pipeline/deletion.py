@@ -90,10 +90,9 @@ def _left_behind(source: Source[Any], export: Source[Any]) -> Iterator[str]:
 
     trained, saved = _adapters_of(source)
     model = export.to_model(ModelOptions())
-    is_state_dict = not model.adapters and not model.config_path
-    if is_state_dict and matching(place, ["generation_config.json", "tokenizer_config.json"]):
+    if model.is_state_dict and matching(place, ["generation_config.json", "tokenizer_config.json"]):
         yield f"{place} has a model's other files, and lacks its config.json. Convert it again."
-    exported = trained if is_state_dict else {adapter.name for adapter in model.adapters}
+    exported = trained if model.is_state_dict else {adapter.name for adapter in model.adapters}
     if len(trained | saved) > 1 and (trained | saved) - exported:
         yield (
             f"{location.step_folder} holds the adapters {some(sorted(trained | saved), 9)}, and {place} does not "

@@ -17,7 +17,7 @@ from zero2hf.containers import hf_weights
 from zero2hf.core import side_files
 from zero2hf.core.checkpoint import Role
 from zero2hf.core.manifest import Manifest
-from zero2hf.core.model import Adapter, Model, Tensors, json_bytes
+from zero2hf.core.model import BASE_COMPONENT, Adapter, Model, Tensors, json_bytes
 from zero2hf.engine.blocks import storages_of
 from zero2hf.errors import Faults, ModelError
 from zero2hf.filesystems.files import is_dir, is_file, matching, read_small
@@ -90,17 +90,20 @@ def _on_paper(source: Source[Any], theirs: Model, folder: Path | None) -> Model:
 
     A config, frozen weights or an adapter's config come from `theirs` only where the checkpoint has none.
     """
-    given, is_alone = source.model_options, bool(theirs.adapters) and theirs.weights is None
+    given, is_alone = source.model_options, theirs.is_adapter_alone
     merged = not theirs.adapters and bool(split_by_names(source.checkpoint)[0].parsed)
     if merged:
         source.notes.remark("The export has no adapter, so it is compared with the checkpoint's adapter merged in.")
     dtype = theirs.dtype if theirs.dtype.castable and not is_alone else None
     options = replace(given, dtype=dtype, merge_lora=merged, adapter_only=is_alone, extra=("*",))
-    if theirs.config_path and not (merged or given.base):
-        options = replace(options, base=str(folder or theirs.config_path))
+    config = theirs.config_path or (folder if theirs.files else None)  # sentence-transformers may have none at the top
+    if folder and BASE_COMPONENT in theirs.components:
+        options = replace(options, base=given.base or str(folder / BASE_COMPONENT))
+    elif config and not (merged or given.base):
+        options = replace(options, base=str(folder or config))
     attempts = [options]
-    if theirs.config_path and not given.config:
-        attempts.append(replace(options, config=str(theirs.config_path)))
+    if config and not given.config and BASE_COMPONENT not in theirs.components:
+        attempts.append(replace(options, config=str(config)))
     if folder and not given.adapter_config:
         configs = sorted(matching(folder, (CONFIG_NAME, f"*/{CONFIG_NAME}")), key=len)[:1]
         attempts += [replace(each, adapter_config=str((folder / name).parent)) for name in configs for each in attempts]
@@ -116,7 +119,7 @@ def _on_paper(source: Source[Any], theirs: Model, folder: Path | None) -> Model:
         if models[-1].extras.values.keys() <= theirs.extras.values.keys():  # else the config fits only a part
             return models[-1]
     if not models:
-        raise errors[0]
+        raise errors[-1]  # of the attempt that lacked least
     return models[0]
 
 
@@ -159,7 +162,7 @@ class Pairing:
             place = export.location.tag
             self.faults.add([f"The checkpoint holds the frozen base too, and {place} only the adapter. Pass --base."])
             return {}, {}
-        ours = source.to_model(replace(options, base=str(folder), extra=("*",)))
+        ours = source.to_model(replace(options, base=str(folder), extra=("*",), needs_model=True))
         left, right = _as_loaded(ours, Model(ours.dtype, Tensors(hf_weights.read_weights(entry))), options)
         frozen = {weight.tensor for weight in checkpoint.weights.values() if weight.role is Role.FROZEN}
         left = {name: tensor for name, tensor in left.items() if tensor in frozen}
@@ -171,7 +174,7 @@ class Pairing:
         is_export = not other.from_training
         as_model = ModelOptions() if is_export else replace(other.model_options, needs_model=True, vocab_size=None)
         theirs = other.to_model(as_model)
-        if theirs.weights and not theirs.config_path and not theirs.adapters:
+        if theirs.weights and theirs.is_state_dict:
             return self._state_dicts(source, other, theirs.weights)
 
         place = other.location.tag
@@ -179,7 +182,7 @@ class Pairing:
         ours = _on_paper(source, theirs, folder)
         self.faults.add(_file_differences(ours, theirs, folder if folder == place else None))
         self.faults.add(_adapter_differences(ours, theirs))
-        if theirs.adapters and not theirs.weights and not theirs.components:
+        if theirs.is_adapter_alone:
             left, right = self._frozen_base(source, other, theirs)
         else:
             left, right = _as_loaded(ours, theirs, source.model_options)

@@ -13,11 +13,12 @@ from zero2hf.containers.safetensors_file import read_metadata
 from zero2hf.core.model import Adapter, Model, Tensors, json_bytes
 from zero2hf.core.results import Inspection, TensorInfo
 from zero2hf.errors import ModelError, UsageError
-from zero2hf.filesystems.files import absolute, read_json
+from zero2hf.filesystems.files import absolute, is_file, read_json
 from zero2hf.formats.base import Source, declared_class
 from zero2hf.formats.huggingface import checks
 from zero2hf.formats.huggingface.export import Export, SavedWeights, holds_export, read_export
 from zero2hf.libraries import skeleton_of
+from zero2hf.libraries.sentence_transformers.modules import MODULES_FILE, module_files
 from zero2hf.libraries.side_files import HUB_PATTERNS, collect_side_files
 from zero2hf.models import hub
 from zero2hf.models.peft.configs import CONFIG_NAME
@@ -78,6 +79,8 @@ class HuggingFaceSource(Source[Export]):
         if config and export.model:
             files = collect_side_files([export.model.folder, config.parent]) if options.needs_model else {}
             files["config.json"] = json_bytes(read_json(config))
+        if is_file(self.location.tag / MODULES_FILE):
+            files |= module_files(self.location.tag)
 
         def tensors(part: SavedWeights) -> Tensors:
             return Tensors(part.tensors, dtypes=all_in(part.tensors, options.dtype))
