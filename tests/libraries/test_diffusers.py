@@ -182,7 +182,14 @@ def test_verify_notices_what_diffusers_would_load_wrongly(run, tmp_path, out):
     zero2hf.convert(folder / "step", out, config=folder / "base")
     (out / "zero2hf.json").unlink()
     (out / "diffusion_pytorch_model.safetensors").rename(out / "model.safetensors")
+    assert "does not load model.safetensors" in zero2hf.verify(out).faults[0]
     assert not zero2hf.verify(folder / "step", out).ok
+
+
+@pytest.mark.parametrize("name", ["cogvideox", "wan-frozen", "unet-lora", "flux-lora-head"])
+def test_load_model_computes_as_trained(run, name):
+    folder = run(name)
+    assert_computes_as_trained(zero2hf.load_model(folder / "step", base=folder / "base"), folder)
 
 
 def test_a_lora_without_its_alpha_is_refused(run, tmp_path, out):

@@ -91,9 +91,9 @@ def test_verify_asks_whether_the_base_of_an_adapter_alone_is_elsewhere(run, out)
 def test_a_sweep_exports_the_modules_once(run, tmp_path, out):
     folder = run("sentence-trainer")
     shutil.move(folder / "step", folder / "run/checkpoint-2")
-    zero2hf.sweep(folder / "run", out)
-    assert_embeds_as_trained(out / "checkpoint-2", folder)
-    assert zero2hf.convert(folder / "run/checkpoint-2", out / "checkpoint-2").status == "already converted"
+    zero2hf.sweep(folder / "run", out / "{step}")
+    assert_embeds_as_trained(out / "2", folder)
+    assert zero2hf.convert(folder / "run/checkpoint-2", out / "2").status == "already converted"
 
 
 def test_the_loading_line_gives_a_cross_encoder(run, out):
@@ -120,6 +120,11 @@ def test_the_modules_of_another_model_are_refused(run, out, name, other):
     keep_only_deepspeeds_files(folder / "step")
     with pytest.raises(ModelError, match=r"modules\.json is not the trained model's"):
         zero2hf.convert(folder / "step", out, base=run(other) / "base")
+
+
+def test_load_model_does_not_give_the_transformer_without_its_pooling(run):
+    with pytest.raises(ModelError, match="only from a folder"):
+        zero2hf.load_model(run("sentence-trainer") / "step")
 
 
 def test_a_module_may_not_lie_outside_the_folder(run, out):

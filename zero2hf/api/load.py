@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import json
 import threading
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from zero2hf.core.model import Model
+from zero2hf.core.model import Model, Tensors
 from zero2hf.engine.memory import load_tensors
 from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import FiniteCheck
 from zero2hf.errors import ModelError, UsageError
 from zero2hf.filesystems.files import PathLike
+from zero2hf.libraries import library_for
 from zero2hf.models import raw
-from zero2hf.models.peft.adapters import PROMPT_KEY
+from zero2hf.models.peft.loading import with_adapters
 from zero2hf.options import Options
 from zero2hf.pipeline.load import model_of, open_checkpoint_at
 from zero2hf.tensors import LazyTensor
@@ -98,39 +98,9 @@ def load_model(path: PathLike, **options: Any) -> Any:
             "load_model builds a whole, checked model. For bare tensors use open_checkpoint or iter_weights."
         )
     built = _build(path, settings)
-    from zero2hf.libraries.transformers.skeleton import Skeleton
-
-    skeleton = built.skeleton
-    if built.loader:
-        raise ModelError(f"The model in {path} is not one of transformers. Use convert, and load its output.")
-    if not isinstance(skeleton, Skeleton) or built.weights is None:
-        raise ModelError(f"transformers has no class for the model in {path}. Pass imports= or trust_remote_code=True.")
-    import transformers
-
     reader, finite = Reader(settings.general.num_proc), _finite_check(built, settings)
-    model, report = skeleton.model_class.from_pretrained(
-        None,
-        config=skeleton.make_config(),
-        state_dict=load_tensors(built.weights.values, reader, finite),
-        dtype=skeleton.dtype.as_torch,
-        output_loading_info=True,
-    )
-    if odd := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
-        raise ModelError(f"transformers did not load {odd[0]} into {skeleton.name}. Use convert, and load its output.")
-    if "generation_config.json" in built.files and model.can_generate():
-        generation = json.loads(built.files["generation_config.json"])
-        model.generation_config = transformers.GenerationConfig.from_dict(generation)
 
-    for index, adapter in enumerate(built.adapters):
-        import peft
+    def read(tensors: Tensors) -> dict[str, torch.Tensor]:
+        return load_tensors(tensors.values, reader, finite)
 
-        config = peft.PeftConfig.from_peft_type(**adapter.config)
-        if index == 0:
-            model = peft.get_peft_model(model, config, adapter.name)
-        else:
-            model.add_adapter(adapter.name, config)
-        state = load_tensors(adapter.tensors.values, reader, finite)
-        report = peft.set_peft_model_state_dict(model, state, adapter.name)
-        if unexpected := [key for key in report.unexpected_keys if key != PROMPT_KEY]:  # that one is loaded apart
-            raise ModelError(f"PEFT did not load {unexpected[0]}. Use convert, and load its output.")
-    return model.eval()
+    return with_adapters(library_for(built).load(built, read), built.adapters, read).eval()

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from zero2hf.errors import ModelError
 from zero2hf.filesystems.files import read_json
-from zero2hf.tensors import FLOAT32
+from zero2hf.tensors import FLOAT32, DType
 
 if TYPE_CHECKING:
     from zero2hf.core.model import Document, Model
-    from zero2hf.libraries.skeleton import Classes
+    from zero2hf.libraries.skeleton import Classes, Read, Skeleton
     from zero2hf.notes import Notes
     from zero2hf.options import ModelOptions
 
@@ -25,21 +25,26 @@ _DEFAULT = "transformers"
 
 
 class Library(Protocol):
-    """Only `classes` may import the library itself, which costs seconds and may not be installed."""
+    """Only `classes` and `load` may import the library itself, which costs seconds and may not be installed."""
+
+    file_stem: str | None  # of its weights files, if they are not named as those of transformers
 
     def claims(self, config: Path) -> bool:
         """Whether this file is the config of one of its models."""
 
     def classes(
-        self, config: Path, folders: Sequence[Path], options: ModelOptions, adapter_config: Document
+        self, config: Path, document: Document, folders: Sequence[Path], options: ModelOptions, adapter_config: Document
     ) -> Classes | None:
-        """`None` if it does not know the model. `folders` may hold the model's own code."""
+        """`None` if it does not know the model. `document` is the content of `config`; `folders` may hold code."""
 
     def package(self, model: Model, folders: Sequence[Path], options: ModelOptions, notes: Notes) -> Model:
         """Complete `model` with what its loader expects: side files from `folders`, file names, forms of adapters.
 
         A model with weights comes with its config.json; one that is only adapters comes with no files.
         """
+
+    def load(self, model: Model, read: Read) -> Any:
+        """The real model without its adapters, as the library would load it from the export."""
 
 
 def _library(package: str) -> Library:
@@ -55,6 +60,11 @@ def find_library(config: Path) -> Library | None:
 def library_of(config: Path | None) -> Library:
     """transformers, unless another library claims `config`."""
     return (config and find_library(config)) or _library(_DEFAULT)
+
+
+def library_for(model: Model) -> Library:
+    """The library that loads `model`. The config of a model of sentence-transformers is one of transformers."""
+    return _library("sentence_transformers") if "modules.json" in model.files else library_of(model.config_path)
 
 
 def import_modules(names: Sequence[str]) -> None:
@@ -78,14 +88,24 @@ def classes_of(
     if options.no_model_check:
         return None
     import_modules(options.imports)
-    return library_of(config).classes(config, [config.parent, *folders], options, adapter_config or {})
-
-
-def skeleton_of(config: Path | None, options: ModelOptions) -> Any:
-    """The model that a saved folder's config declares, if a library knows it."""
-    if config is None or not (classes := classes_of(config, options)) or not classes.declared:
-        return None
-    document = read_json(config)
-    return (
-        None if document.get("quantization_config") else classes.skeleton(classes.declared, document, FLOAT32, config)
+    return library_of(config).classes(
+        config, read_json(config), [config.parent, *folders], options, adapter_config or {}
     )
+
+
+def skeleton_of(
+    config: Path | None, options: ModelOptions, document: Document | None = None, dtype: DType = FLOAT32
+) -> Skeleton | None:
+    """The model that a saved folder's config declares, if a library knows it.
+
+    A `document` is a config of transformers that stands in for the file, which then need not exist.
+    """
+    if config is None or (document is None and options.no_model_check):
+        return None
+    if document is None:
+        document = read_json(config)
+        classes = None if document.get("quantization_config") else classes_of(config, options)
+    else:
+        import_modules(options.imports)
+        classes = _library(_DEFAULT).classes(config, document, [config.parent], options, {})
+    return classes.skeleton(classes.declared, document, dtype, config) if classes and classes.declared else None

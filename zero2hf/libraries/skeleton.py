@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from zero2hf.core.model import Document, Tensors
+from zero2hf.core.model import Document, Model, Tensors
 from zero2hf.errors import ModelError
 from zero2hf.notes import Notes
 from zero2hf.options import ModelOptions
 from zero2hf.tensors import DType, LazyTensor, Shape
+
+Read = Callable[[Tensors], dict[str, Any]]  # gives torch tensors
 
 
 class Skeleton(ABC):
@@ -173,3 +175,7 @@ def warn_unchecked(library: str, name: str, document: Document, options: ModelOp
     else:
         remedy = "" if options.imports else " --import MODULE brings in your own class."
     notes.warn(f"{message}, since {library} has no class for {name}.{remedy}")
+
+
+def no_class(library: str, model: Model) -> ModelError:
+    return ModelError(f"{library} has no class for {model.config_path}. Pass imports= or trust_remote_code=True.")

@@ -95,7 +95,7 @@ def _best_fitting(folders: Sequence[Path], checkpoint: Checkpoint, options: Mode
             continue
         shapes = skeleton.shapes if skeleton else {}
         placed = [(weight, shapes[tail]) for name, weight in trained.items() for tail in _tails(name) if tail in shapes]
-        if placed:
+        if skeleton and placed:
             alike = sum(weight.tensor is not None and weight.tensor.shape == shape for weight, shape in placed)
             scores[skeleton] = len(placed), alike
     if failures and not scores:

@@ -52,9 +52,9 @@ def _as_loaded(ours: Model, theirs: Model, options: ModelOptions) -> tuple[Named
     if left.keys() == right.keys() or not (left and right):
         return left, right
     first, second = (model.skeleton or skeleton_of(model.config_path, options) for model in (ours, theirs))
-    if not (first or second):
+    if not (either := first or second):
         return left, right
-    left, right = (first or second).as_loaded(left), (second or first).as_loaded(right)
+    left, right = either.as_loaded(left), (second or either).as_loaded(right)
     return left, {name: tensor for name, tensor in right.items() if name in left or not hf_weights.is_derived(name)}
 
 

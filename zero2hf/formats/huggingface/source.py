@@ -16,8 +16,8 @@ from zero2hf.errors import ModelError, UsageError
 from zero2hf.filesystems.files import absolute, is_file, read_json
 from zero2hf.formats.base import Source, declared_class
 from zero2hf.formats.huggingface import checks
-from zero2hf.formats.huggingface.export import Export, SavedWeights, holds_export, read_export
-from zero2hf.libraries import skeleton_of
+from zero2hf.formats.huggingface.export import CONVERT_AGAIN, Export, SavedWeights, holds_export, read_export
+from zero2hf.libraries import find_library, skeleton_of
 from zero2hf.libraries.sentence_transformers.modules import MODULES_FILE, module_files
 from zero2hf.libraries.side_files import HUB_PATTERNS, collect_side_files
 from zero2hf.models import hub
@@ -45,18 +45,28 @@ class HuggingFaceSource(Source[Export]):
 
     @cached_property
     def _skeleton(self) -> Skeleton | None:
-        skeleton: Skeleton | None = skeleton_of(self.checkpoint.config, self.model_options)
-        return skeleton
+        return skeleton_of(self.checkpoint.config, self.model_options)
 
     def check_structure(self) -> None:
         export = self.checkpoint
         if export.model and export.model.is_whole:
             with self.faults.noting():
                 checks.check_model(export.model, self._skeleton, self.faults, self.notes)
+                self._check_file_names(export.model)
         for adapter in export.adapters:
             with self.faults.noting():
                 checks.check_adapter(adapter, self.faults)
         checks.check_side_files(export, self.faults, self.notes)
+
+    def _check_file_names(self, model: SavedWeights) -> None:
+        """Each library looks for the weights under its own name."""
+        config = self.checkpoint.config
+        if not (library := config and find_library(config)):
+            return
+        stems = (library.file_stem,) if library.file_stem else ("model", "pytorch_model")
+        if not (entry := hf_weights.find_entry(model.folder, hf_weights.MODEL_ENTRIES)) or entry.name.startswith(stems):
+            return
+        self.faults.add([f"The library of {config} does not load {entry.name}. {CONVERT_AGAIN}"])
 
     def buffers(self) -> set[str]:
         names = list(self.checkpoint.weights)

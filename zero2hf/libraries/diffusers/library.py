@@ -6,31 +6,32 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from zero2hf.containers.hf_weights import LORA_FILE
 from zero2hf.core.model import Adapter, Document, Model, json_bytes
 from zero2hf.filesystems.files import read_json
 from zero2hf.libraries.diffusers.lora import component_of, lora_file
 from zero2hf.libraries.side_files import collect_code
-from zero2hf.libraries.skeleton import Classes, needing_extra, warn_unchecked
+from zero2hf.libraries.skeleton import Classes, Read, needing_extra, no_class, warn_unchecked
 from zero2hf.notes import Notes
 from zero2hf.options import ModelOptions
 
-_FILE_STEM = "diffusion_pytorch_model"
-
 
 class Diffusers:
+    file_stem = "diffusion_pytorch_model"
+
     def claims(self, config: Path) -> bool:
         document = read_json(config)
         return "_class_name" in document and "architectures" not in document
 
     def classes(
-        self, config: Path, folders: Sequence[Path], options: ModelOptions, adapter_config: Document
+        self, config: Path, document: Document, folders: Sequence[Path], options: ModelOptions, adapter_config: Document
     ) -> Classes | None:
         with needing_extra("diffusers", config):
             from zero2hf.libraries.diffusers.skeleton import DiffusersSkeleton, find_class
 
-        found = find_class(read_json(config), folders if options.trust_remote_code else [], bool(options.imports))
+        found = find_class(document, folders if options.trust_remote_code else [], bool(options.imports))
         return Classes(DiffusersSkeleton, found) if found else None
 
     def package(self, model: Model, folders: Sequence[Path], options: ModelOptions, notes: Notes) -> Model:
@@ -48,7 +49,15 @@ class Diffusers:
             files |= collect_code(files, [model.config_path.parent, *folders])
         if model.skeleton is None:
             warn_unchecked("diffusers", document["_class_name"], document, options, notes)
-        return replace(model, files=files, file_stem=_FILE_STEM, loader=_model_loader(model, document, component))
+        loader = _model_loader(model, document, component)
+        return replace(model, files=files, file_stem=self.file_stem, loader=loader)
+
+    def load(self, model: Model, read: Read) -> Any:
+        from zero2hf.libraries.diffusers.skeleton import DiffusersSkeleton
+
+        if not isinstance(model.skeleton, DiffusersSkeleton) or model.weights is None:
+            raise no_class("diffusers", model)
+        return model.skeleton.instantiate(read(model.weights))
 
 
 def _with_lora_file(adapter: Adapter, component: str, notes: Notes) -> Adapter:

@@ -65,7 +65,8 @@ class DiffusersSkeleton(Skeleton):
     def instantiate(self, state: Mapping[str, Any]) -> Any:
         """The real model, which takes over the torch tensors of `state`."""
         model = self._construct(_parameters_on_meta())
-        model.load_state_dict(state, assign=True)
+        dtypes = {name: self.dtype_of(name).as_torch for name in state}
+        model.load_state_dict({name: tensor.to(dtypes[name]) for name, tensor in state.items()}, assign=True)
         return model
 
     def _misfits(self, shapes: Mapping[str, Shape]) -> set[str]:

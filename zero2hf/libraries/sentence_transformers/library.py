@@ -19,7 +19,7 @@ from zero2hf.libraries.sentence_transformers.modules import (
     module_files,
     read_modules,
 )
-from zero2hf.libraries.skeleton import Classes, Skeleton, needing_extra
+from zero2hf.libraries.skeleton import Classes, Read, Skeleton, needing_extra
 from zero2hf.notes import Notes
 from zero2hf.options import ModelOptions
 
@@ -53,11 +53,13 @@ def _module_of(config: Path) -> Module | None:
 
 
 class SentenceTransformers:
+    file_stem = None
+
     def claims(self, config: Path) -> bool:
         return _module_of(config) is not None
 
     def classes(
-        self, config: Path, folders: Sequence[Path], options: ModelOptions, adapter_config: Document
+        self, config: Path, document: Document, folders: Sequence[Path], options: ModelOptions, adapter_config: Document
     ) -> Classes | None:
         module = _module_of(config)
         if module is None or not module.is_builtin or module.kind not in BUILT_FROM_CONFIG:
@@ -80,6 +82,9 @@ class SentenceTransformers:
         arguments = "{folder}, trust_remote_code=True" if is_remote else "{folder}"
         loader = f"model = sentence_transformers.{kind if kind in _MODEL_TYPES else _MODEL_TYPES[0]}({arguments})"
         return replace(model, files=files, loader=loader)
+
+    def load(self, model: Model, read: Read) -> Any:
+        raise ModelError("sentence-transformers loads a model only from a folder. Use convert, and load its output.")
 
 
 LIBRARY = SentenceTransformers()

@@ -6,11 +6,13 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from zero2hf.core.model import Document, Model, json_bytes
+from zero2hf.errors import ModelError
 from zero2hf.filesystems.files import read_json
 from zero2hf.libraries.side_files import collect_code, collect_side_files, has_tokenizer, missing_code
-from zero2hf.libraries.skeleton import Classes
+from zero2hf.libraries.skeleton import Classes, Read, no_class, warn_unchecked
 from zero2hf.libraries.transformers.config import with_dtype
 from zero2hf.notes import Notes
 from zero2hf.options import ModelOptions
@@ -18,16 +20,18 @@ from zero2hf.text import some
 
 
 class Transformers:
+    file_stem = None
+
     def claims(self, config: Path) -> bool:
         return "model_type" in read_json(config)
 
     def classes(
-        self, config: Path, folders: Sequence[Path], options: ModelOptions, adapter_config: Document
+        self, config: Path, document: Document, folders: Sequence[Path], options: ModelOptions, adapter_config: Document
     ) -> Classes | None:
         from zero2hf.libraries.transformers.classes import find_classes
 
         code_folders = folders if options.trust_remote_code else []
-        return find_classes(read_json(config), code_folders, bool(options.imports), adapter_config)
+        return find_classes(document, code_folders, bool(options.imports), adapter_config)
 
     def package(self, model: Model, folders: Sequence[Path], options: ModelOptions, notes: Notes) -> Model:
         files = collect_side_files(folders)
@@ -43,12 +47,37 @@ class Transformers:
             notes.warn(f"The configs name {some(absent)}, which is in no folder at hand. Copy it to the output.")
         return replace(model, files=files)
 
+    def load(self, model: Model, read: Read) -> Any:
+        import transformers
+
+        from zero2hf.libraries.transformers.skeleton import Skeleton
+
+        skeleton = model.skeleton
+        if not isinstance(skeleton, Skeleton) or model.weights is None:
+            raise no_class("transformers", model)
+        loaded, report = skeleton.model_class.from_pretrained(
+            None,
+            config=skeleton.make_config(),
+            state_dict=read(model.weights),
+            dtype=skeleton.dtype.as_torch,
+            output_loading_info=True,
+        )
+        if odd := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
+            raise ModelError(
+                f"transformers did not load {odd[0]} into {skeleton.name}. Use convert, and load its output."
+            )
+        if "generation_config.json" in model.files and loaded.can_generate():
+            generation = json.loads(model.files["generation_config.json"])
+            loaded.generation_config = transformers.GenerationConfig.from_dict(generation)
+        return loaded
+
 
 def _configs(model: Model, files: Mapping[str, bytes], options: ModelOptions, notes: Notes) -> dict[str, bytes]:
     """The config of a model that no class has seen, or the generation config that its class derives."""
     if model.skeleton is None:
         document = json.loads(files["config.json"])
-        _warn_unchecked(document, options, notes)
+        name = some(document.get("architectures") or ()) or f"the model type '{document.get('model_type')}'"
+        warn_unchecked("transformers", name, document, options, notes)
         return {"config.json": json_bytes(with_dtype(document, model.dtype))}
     from zero2hf.libraries.transformers.skeleton import Skeleton
 
@@ -56,19 +85,6 @@ def _configs(model: Model, files: Mapping[str, bytes], options: ModelOptions, no
         return {}
     derived = model.skeleton.generation_config()
     return {"generation_config.json": derived} if derived else {}
-
-
-def _warn_unchecked(document: Document, options: ModelOptions, notes: Notes) -> None:
-    message = "The tensors keep their training names and were not checked against a model"
-    if options.no_model_check:
-        notes.warn(f"{message}.")
-        return
-    name = some(document.get("architectures") or ()) or f"the model type '{document.get('model_type')}'"
-    if document.get("auto_map") and not options.trust_remote_code:
-        remedy = " --trust-remote-code runs its code to check them."
-    else:
-        remedy = "" if options.imports else " --import MODULE brings in your own class."
-    notes.warn(f"{message}, since transformers has no class for {name}.{remedy}")
 
 
 LIBRARY = Transformers()
