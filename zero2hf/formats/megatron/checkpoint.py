@@ -18,6 +18,7 @@ from zero2hf.errors import CheckpointError, ModelError
 from zero2hf.filesystems.files import damaged, exists, is_dir, list_folder, read_line
 from zero2hf.formats.megatron import names
 from zero2hf.formats.megatron.arguments import Args, normalize
+from zero2hf.formats.megatron.tokenizer import Tokenizer, find_tokenizer
 from zero2hf.tensors import DType, LazyTensor
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -26,6 +27,8 @@ BACKENDS = "metadata.json"
 COMMON = "common.pt"
 RANK_FILE = "model_optim_rng.pt"
 RANK_FOLDER = re.compile(r"mp_rank_\d{2,5}(_\d{3,5}){0,2}")
+# Arguments that tell one run from another of the same model, and that stay when it is resumed.
+_OF_THE_RUN = ("seed", "lr", "min_lr", "weight_decay", "seq_length", "data_path", "train_data_path")
 
 
 def rank_folder(layout: Layout, tp_rank: int, stage: int, ep_rank: int) -> str:
@@ -132,6 +135,7 @@ class MegatronCheckpoint(Checkpoint):
             weights[names.with_prefix(name, self.multimodal)] = Weight(tensor, role, tensor.dtype)
         language = (tensor for name, tensor in self.state_dict.items() if not name.startswith(names.VISION))
         object.__setattr__(self, "weights", weights)
+        object.__setattr__(self, "settings", repr([self.args.get(name) for name in _OF_THE_RUN]))
         object.__setattr__(self, "precision", main_dtype(language))
 
     @classmethod
@@ -148,6 +152,12 @@ class MegatronCheckpoint(Checkpoint):
     @cached_property
     def normalized_args(self) -> Args:
         return normalize(self.args, self.location.tag)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        """The one that training used, if it is at hand. One with more tokens than there are rows is another."""
+        found = find_tokenizer(self.args, self.location.tag)
+        return found if found and found.size <= self.embedding_rows else None
 
     @property
     def embedding_rows(self) -> int:

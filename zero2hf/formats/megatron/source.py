@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from zero2hf.filesystems.files import is_dir
 from zero2hf.formats.base import Named, Source, tensor_infos
 from zero2hf.formats.megatron import names
 from zero2hf.formats.megatron.checkpoint import (
+    BACKENDS,
     RANK_FOLDER,
     RELEASE,
     TRACKER,
@@ -29,7 +31,9 @@ from zero2hf.formats.megatron.families.to_hf import find_config, to_hf
 from zero2hf.formats.megatron.read import modelscope
 from zero2hf.formats.megatron.read.checks import check_copies, require_no_gaps
 from zero2hf.formats.megatron.read.per_rank import read_per_rank
+from zero2hf.formats.megatron.read.run_config import NEMO_WEIGHTS
 from zero2hf.formats.megatron.read.torch_dist import read_torch_dist
+from zero2hf.formats.megatron.tokenizer import find_base_model
 from zero2hf.formats.megatron.vocabulary import known_token_count, own_config, recorded_size
 from zero2hf.models.model_folders import ModelFolders
 from zero2hf.notes import Notes
@@ -37,6 +41,7 @@ from zero2hf.options import ModelOptions
 from zero2hf.tensors import Storage
 
 _MEGATRON = Trainer("Megatron", levels_up=0, config=(".", ".."), always_points=True, ordered_by_name=True, extras=())
+_NEMO = Trainer("NeMo", levels_up=1, finished=f"{NEMO_WEIGHTS}/{BACKENDS}", extras=())
 
 
 class MegatronSource(Source[MegatronCheckpoint]):
@@ -50,7 +55,7 @@ class MegatronSource(Source[MegatronCheckpoint]):
     @classmethod
     def trainer_of(cls, folder: Path) -> Trainer:
         if not modelscope.has_rank_files(folder):
-            return _MEGATRON
+            return _NEMO if folder.name == NEMO_WEIGHTS else _MEGATRON
         return Trainer("ModelScope", levels_up=int(modelscope.root_of(folder) != folder), extras=())
 
     @classmethod
@@ -60,6 +65,12 @@ class MegatronSource(Source[MegatronCheckpoint]):
     @classmethod
     def pointed_at(cls, pointer: Path) -> str:
         return tracked(pointer)
+
+    @classmethod
+    def stored_step(cls, folder: Path) -> int | None:
+        """NeMo's names hold a loss and a count of samples besides."""
+        step = re.search(r"step=(\d+)", folder.parent.name)
+        return int(step[1]) if step else None
 
     def read(self) -> MegatronCheckpoint:
         if self.options.also:
@@ -97,7 +108,15 @@ class MegatronSource(Source[MegatronCheckpoint]):
         return self.location.tag.name == RELEASE
 
     def to_model(self, options: ModelOptions) -> Model:
-        return to_hf(self.checkpoint, options, self.notes)
+        return to_hf(self.checkpoint, self._with_named_base(options), self.notes)
+
+    def _with_named_base(self, options: ModelOptions) -> ModelOptions:
+        """Arguments without the model's shape, as ms-swift 4 saves them, name the model that has it."""
+        args = self.checkpoint.args
+        if options.config or options.base or "num_layers" in args:
+            return options
+        base = find_base_model(args, self.location.tag)
+        return replace(options, base=str(base)) if base else options
 
     def _token_count(self) -> int | None:
         checkpoint, options = self.checkpoint, self.model_options
@@ -127,7 +146,7 @@ class MegatronSource(Source[MegatronCheckpoint]):
         checkpoint = self.checkpoint
         tensors, args = checkpoint.state_dict, checkpoint.normalized_args
         families, needs = fitting_families(args) if "num_layers" in args else [], []
-        sources = ModelFolders(self.location, self.model_options, None, None, Notes(silent=True))
+        sources = ModelFolders(self.location, self._with_named_base(self.model_options), None, None, Notes(silent=True))
         if config := find_config(checkpoint, sources):
             model_type = config.document.get("model_type")
             families = [family for family in BUILT_IN.values() if family.model_type == model_type]

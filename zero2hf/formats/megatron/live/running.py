@@ -11,7 +11,8 @@ import torch.distributed as dist
 from zero2hf.core.parallel import Layout
 from zero2hf.errors import ModelError
 from zero2hf.formats.megatron import names
-from zero2hf.formats.megatron.arguments import Args, read_arguments
+from zero2hf.formats.megatron.arguments import Args
+from zero2hf.formats.megatron.read.run_config import args_of_config
 from zero2hf.formats.megatron.read.slices import Placement
 from zero2hf.tensors import DType, Shape
 
@@ -22,7 +23,6 @@ _GROUPS = {
     "ep": "get_expert_model_parallel_group",
     "expt_tp": "get_expert_tensor_parallel_group",
 }
-_GATED = {"silu": "swiglu", "gelu": "geglu", "quick_gelu": "quick_geglu"}
 
 
 class Position(NamedTuple):
@@ -60,21 +60,29 @@ def _group(module: Any, name: str) -> Any:
     return getattr(parallel_state, _GROUPS[name])()
 
 
+def _rope_scaling_factor(module: Any) -> float:
+    """The model does not keep it, but Llama 3's scaling divides the lowest frequency by it."""
+    frequencies = getattr(getattr(module, "rotary_pos_emb", None), "inv_freq", None)
+    if frequencies is None or module.position_embedding_type != "rope":
+        return 1.0
+    plain: float = module.rotary_base ** (1 / len(frequencies) - 1)
+    return round(plain / float(frequencies[-1]), 3)
+
+
 def _args_of(module: Any) -> Args:
     """The model's settings under the names of the trainer's arguments."""
     config = module.config
     activation = getattr(config.activation_func, "__name__", "")
-    return read_arguments(vars(config)) | {
-        **{name: config.gated_linear_unit and activation == function for function, name in _GATED.items()},
-        "squared_relu": activation == "squared_relu",
-        "bias_gelu_fusion": config.bias_activation_fusion,
-        "num_experts": config.num_moe_experts,
+    factor = _rope_scaling_factor(module)
+    return args_of_config(vars(config), activation) | {
+        "trainer": "megatron-core",
         "untie_embeddings_and_output_weights": not module.share_embeddings_and_output_weights,
         "position_embedding_type": module.position_embedding_type,
         "seq_length": module.max_sequence_length,
         "rotary_base": module.rotary_base,
         "rotary_percent": module.rotary_percent,
-        "use_rope_scaling": module.rotary_scaling,
+        "use_rope_scaling": module.rotary_scaling or factor != 1,
+        "rope_scaling_factor": factor,
         "rotary_seq_len_interpolation_factor": getattr(
             getattr(module, "rotary_pos_emb", None), "seq_len_interpolation_factor", None
         ),

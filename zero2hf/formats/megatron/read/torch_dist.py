@@ -18,7 +18,7 @@ from zero2hf.engine.pool import map_in_order
 from zero2hf.errors import CheckpointError
 from zero2hf.filesystems.files import RESTORE, blaming, damaged, exists, read_json, whole_file
 from zero2hf.formats.megatron import names
-from zero2hf.formats.megatron.arguments import expert_tp_of, layout_of, read_arguments
+from zero2hf.formats.megatron.arguments import as_namespace, as_saved, expert_tp_of, layout_of, read_arguments
 from zero2hf.formats.megatron.checkpoint import (
     BACKENDS,
     COMMON,
@@ -28,6 +28,7 @@ from zero2hf.formats.megatron.checkpoint import (
     refuse_legacy_model,
 )
 from zero2hf.formats.megatron.experts import grouped_form
+from zero2hf.formats.megatron.read.run_config import read_run_config
 from zero2hf.formats.megatron.stages import stages_of
 from zero2hf.tensors import LazyTensor, SourceFile, join, select
 from zero2hf.text import some
@@ -36,6 +37,11 @@ _COMMON_ITEM = "common_state/shard_0_1"
 _OPTIMIZER = re.compile(r"(chained_\d+\.)*optimizer\.")
 _STACKED_LAYERS = re.compile(r"((?:vision_model\.)?decoder\.layers)\.(\D.*)")
 _EXPERTS = re.compile(r"(.*\.experts)\.experts\.(?:(\d+)\.)?(.+)")
+
+
+def _unwrapped(key: str) -> str:
+    """NeMo saves the model as the attribute `module` of its wrappers."""
+    return re.sub(r"^(module\.)+", "", key)
 
 
 def _require_files(folder: Path, files: Iterable[str]) -> None:
@@ -125,7 +131,7 @@ def _read_extra_states(folder: Path, contents: Metadata, multimodal: bool, threa
     items, found = _open_items(folder, wanted, threads), {}
     for key, item in wanted:
         with blaming(items[item].path):
-            name, _, shard = names.without_prefix(key, multimodal).partition("/shard_")
+            name, _, shard = names.without_prefix(_unwrapped(key), multimodal).partition("/shard_")
             index = [int(number) for number in shard.partition("_")[0].split(".")]
             if stacked := _STACKED_LAYERS.fullmatch(name):
                 name = f"{stacked[1]}.{index.pop(0)}.{stacked[2]}"
@@ -158,9 +164,11 @@ def read_torch_dist(location: Location, threads: int) -> MegatronCheckpoint:
                 f"{common_file.path} holds tensors of the model that were saved unsharded, which is not supported. "
                 "Save it with --ckpt-format torch."
             )
-        iteration = common.get("iteration")
+        iteration = common.get("iteration", common.get("global_step"))
+        if not args and (args := read_run_config(folder)):  # a resharded copy records them as Megatron-LM does
+            common = {"args": as_namespace(as_saved(args)), "checkpoint_version": 3.0, "iteration": iteration or 0}
         layout, expert_tp = layout_of(args), expert_tp_of(args)
-    multimodal = any(key.startswith(names.LANGUAGE) for key in contents.tensors)
+    multimodal = any(_unwrapped(key).startswith(names.LANGUAGE) for key in contents.tensors)
     layer_spec = "local" if args.get("transformer_impl") == "local" else "te"
 
     weights = {
@@ -177,7 +185,9 @@ def read_torch_dist(location: Location, threads: int) -> MegatronCheckpoint:
             key: join_chunks(key, entry.shape, entry.chunks, partial(_chunk_tensor, key, entry.dtype, items))
             for key, entry in sorted(weights.items())
         }
-        stacked = {names.without_prefix(key, multimodal): tensor for key, tensor in _with_halves_joined(whole)}
+        stacked = {
+            names.without_prefix(_unwrapped(key), multimodal): tensor for key, tensor in _with_halves_joined(whole)
+        }
         tensors, folded = _one_by_one(stacked)
     return MegatronCheckpoint.of_saved(
         location,
