@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -118,7 +119,7 @@ class _Job:
         origin = self.sources.find_config()
         may_be_alone = bool(self.names.parsed) and not wants_model
         if may_be_alone:
-            origin = self._match(origin)
+            self._match(origin)
             changed = self._changed_beside_adapters()
             if self.adapters and (self.options.adapter_only or (self.incomplete and not changed)):
                 self._check()
@@ -153,14 +154,19 @@ class _Job:
         chooser = Chooser(self.checkpoint, names, adapter_config, self.options.prefix, self._is_extra)
         return chooser.choose(classes, document, self.dtype, origin) if classes else None
 
-    def _match(self, origin: Path | None) -> Path | None:
-        """Sort the tensors by the config at `origin`, if there is one. Returns the config that it used."""
-        if around := self._match_around_submodule(origin):
-            origin = around
-        else:
-            self._sort(self._choose(origin, self.names, self._adapter_config) if origin else None)
+    def _match(self, origin: Path | None) -> None:
+        """Sort the tensors by the config at `origin`. Without one, the named base's may serve if it is at hand."""
+        if not self._match_around_submodule(origin):
+            self._sort(self._choose(origin, self.names, self._adapter_config) if origin else self._fit_to_named_base())
         self.adapters = [] if self.options.raw else self.adapter_set.gather(self.parts, rescue=self.incomplete)
-        return origin
+
+    def _fit_to_named_base(self) -> Fit | None:
+        """For PEFT's rarer methods, whose keys only a model can confirm. Training may have built on that base."""
+        if self.adapter_set.needs_skeleton and (folder := self.sources.named_on_this_machine()):
+            with suppress(ModelError):
+                fit = self._choose(folder / "config.json", self.names, self._adapter_config)
+                return fit if fit and not fit.misplaced_adapters and not fit.strays else None
+        return None
 
     def _sort(self, fit: Fit | None) -> None:
         self.fit, names = fit, self.names
@@ -171,24 +177,24 @@ class _Job:
             self.parts = names.sort(prefix, lambda name: False)
             self.incomplete = self.parts.looks_incomplete(self.checkpoint.frozen_excluded)
 
-    def _match_around_submodule(self, origin: Path | None) -> Path | None:
+    def _match_around_submodule(self, origin: Path | None) -> bool:
         """If PEFT wrapped only a sub-module of the model, go on as if its adapter had been put on the whole."""
         roots = submodule.wrapped_submodules(self.names, self.options.prefix, self.trainer)
         if roots and not origin and (folder := self.sources.named_on_this_machine()):
             origin = folder / "config.json"
         if not roots or not origin or self.options.raw:
-            return None
+            return False
         names = TrainingNames(submodule.without_wrappers(self.names.weights, roots), self.adapter_set.method_prefixes())
         try:
             fit = self._choose(origin, names, submodule.evidence_of_whole(self._adapter_config))
         except AmbiguousClass:
             raise
         except ModelError:
-            return None  # matching what PEFT wrapped says more about why
+            return False  # matching what PEFT wrapped says more about why
         if fit and not submodule.surrounds(fit, roots, self.trainer):
-            return None
+            return False
         if not fit and not submodule.seems_surrounded(names.weights, roots, read_json(origin), self.trainer):
-            return None
+            return False
         if len(roots) > 1 and not self.options.adapter_config:
             raise ModelError(
                 f"PEFT wraps {some(root[:-1] for root in roots)} apart, and a saved config describes only one. "
@@ -198,7 +204,7 @@ class _Job:
         self._sort(fit)
         inner, adapter_names = [root.removeprefix(self.parts.prefix) for root in roots], self.parts.adapter_names
         self.adapter_set.rewrite_configs(lambda config: submodule.widened(config, inner, adapter_names))
-        return origin
+        return True
 
     def _check(self) -> None:
         if self.fit:
