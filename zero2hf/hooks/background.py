@@ -33,6 +33,8 @@ _START = "import sys; sys.path[:] = sys.argv[1:]; from zero2hf.hooks.worker impo
 
 
 class _Worker:
+    """A background process, and what it has been asked."""
+
     def __init__(self, options: SweepOptions, written: set[Path]) -> None:
         self.requests: list[Request] = []
         self._answers = tempfile.TemporaryFile()  # noqa: SIM115 - a pipe would fill up until the end of training
@@ -66,9 +68,10 @@ class _Worker:
                 number, result = pickle.load(file)
                 answers[number, result.checkpoint] = result
         error = f"The background process ended early, with status {self.process.returncode}. Run `zero2hf sweep`."
+        served = self.requests[-1:] if only_last else self.requests
         return [
             answers.get((request.number, model.tag)) or SweptStep("failed", model.tag, error=error)
-            for request in self.requests[-1 if only_last else 0 :]
+            for request in served
             for model in request.models
         ]
 
@@ -96,12 +99,13 @@ class Background:
         self._written: set[Path] = set()
 
     def _hold(self, location: Location) -> Path | None:
-        if not self._options.output or self._options.last or self._options.conversion.general.dry_run:
+        options = self._options
+        if not options.output or options.conversion.general.dry_run or location.trainer.is_final:
             return None
         with suppress(Error):  # the step may well be converted in time
             step = Step(location.step_folder.parent, location)
-            self._holder = self._holder or Holder(Ledger.of(step, self._options))
-            return self._holder.hold(location)
+            self._holder = self._holder or Holder(Ledger.of(step, options))
+            return self._holder.hold(location, only_last=bool(options.last))
         return None
 
     def submit(self, checkpoint_dir: PathLike, tag: str | None = None) -> None:
@@ -119,7 +123,8 @@ class Background:
 
     def _collect(self) -> None:
         worker, self._worker = self._worker, None
-        self._results += worker.finish(bool(self._options.last)) if worker else []
+        if worker:
+            self._results += worker.finish(only_last=bool(self._options.last))
         self._written.update(result.output_dir for result in self._results if result.output_dir)
         if self._holder:
             self._holder.close()
@@ -201,8 +206,10 @@ def convert_in_background(
 
 
 def wait_for_conversions() -> Sweep:
-    """Wait for what `convert_in_background` was given, and convert the model of a `Trainer.save_model()` that a
-    `ConvertCallback` has yet to see. Tells how it went; ranks other than the first get no steps."""
+    """Wait for what `convert_in_background` was given, and tell how it went. Ranks other than the first get no steps.
+
+    It also converts the model of a `Trainer.save_model()` that a `ConvertCallback` has yet to see.
+    """
     sweeps = [finish() for finish in after_training] + [background.finish() for background in _backgrounds.values()]
     steps = [*_refusals, *(step for sweep in sweeps for step in sweep.steps)]
     _refusals.clear()

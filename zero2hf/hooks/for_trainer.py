@@ -11,17 +11,16 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from zero2hf.errors import CheckpointError
-from zero2hf.filesystems.files import absolute, children_of, modified_ns
 from zero2hf.hooks.background import Callback, after_training
-from zero2hf.runs.steps import is_finished, steps_of_run
+from zero2hf.runs.steps import is_finished, saved_at, steps_of_run
 from zero2hf.sweeps.sweep import Sweep
 
 
-def _final_models(run: Path) -> set[tuple[Path, int]]:
-    """The tags that `save_model()` has left in or just below `run`, and when."""
+def _final_models(run: Path) -> set[tuple[int, Path]]:
+    """The time and tag of each save that `save_model()` has left in or just below `run`."""
     with suppress(CheckpointError):
         finals = [step for step in steps_of_run(run, depth=1) if step.trainer.is_final and step.format]
-        return {(step.tag, max(map(modified_ns, children_of(step.tag)))) for step in finals if is_finished(step)}
+        return {(saved_at(step), step.tag) for step in finals if is_finished(step)}
     return set()
 
 
@@ -39,7 +38,7 @@ class ConvertCallback(Callback, TrainerCallback):  # type: ignore[misc]
             if self._run is None:
                 after_training.append(self._convert_final_models)
                 Finalize(None, self._convert_final_models, exitpriority=1)
-            self._run = absolute(args.output_dir)
+            self._run = Path(args.output_dir).absolute()
             self._seen = _final_models(self._run)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -52,7 +51,7 @@ class ConvertCallback(Callback, TrainerCallback):  # type: ignore[misc]
     def _convert_final_models(self) -> Sweep:
         assert self._run
         found = _final_models(self._run)
-        for tag, _ in sorted(found - self._seen, key=lambda final: final[1]):
+        for _, tag in sorted(found - self._seen):
             self._background.submit(tag)
         self._seen |= found
         late, before = self._background.finish(), self.result or Sweep(True, ())

@@ -19,13 +19,15 @@ _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")  # beside a step, th
 
 
 class Request(NamedTuple):
+    """A step that the training process hands to the worker."""
+
     number: int
     models: list[Location]  # of one step
     stand_in: Path | None  # for the run, if the step is held there
 
 
 class Holder(ExitStack):
-    """A link costs nothing while its step exists, so every waiting step is held, and the limit is on deleted ones."""
+    """Holds the steps that wait for a worker. A link is free while its step exists, so only deleted ones count."""
 
     def __init__(self, ledger: Ledger) -> None:
         super().__init__()
@@ -37,18 +39,23 @@ class Holder(ExitStack):
         self.callback(remove_tree, self._folder)
         self._held: list[tuple[Path, Path]] = []  # each step's folder and its stand-in for the run, oldest first
 
-    def hold(self, location: Location) -> Path | None:
+    def _make_room(self, only_last: bool) -> None:
+        self._held = [(step, stand_in) for step, stand_in in self._held if exists(stand_in)]
+        deleted = [stand_in for step, stand_in in self._held if not exists(step)]
+        # The newest go, since the oldest is being converted.
+        for stand_in in [stand_in for _, stand_in in self._held] if only_last else deleted[MOST_HELD:]:
+            remove_tree(stand_in)
+
+    def hold(self, location: Location, only_last: bool) -> Path | None:
         """Link a step into a folder that stands in for its run, which is returned. Whoever converts it removes that."""
-        step, stand_in = location.step_folder, self._folder / uuid.uuid4().hex
-        self._held = [(original, run) for original, run in self._held if exists(run)]
-        deleted = [run for original, run in self._held if not exists(original)]
-        for run in deleted[MOST_HELD:]:  # the oldest is being converted
-            remove_tree(run)
+        step, run = location.step_folder, location.step_folder.parent
+        stand_in = self._folder / uuid.uuid4().hex
+        self._make_room(only_last)
         with suppress(Error):
             make_folder(stand_in)
-            self._held.append((step, stand_in))
-            beside = (path for path in children_of(step.parent) if is_file(path) and path.suffix not in _WEIGHTS)
-            if all(hard_link(path, stand_in / path.relative_to(step.parent)) for path in (*files_in(step), *beside)):
+            beside = [path for path in children_of(run) if is_file(path) and path.suffix not in _WEIGHTS]
+            if all(hard_link(path, stand_in / path.relative_to(run)) for path in (*files_in(step), *beside)):
+                self._held.append((step, stand_in))
                 return stand_in
         remove_tree(stand_in)
         return None

@@ -17,84 +17,120 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from zero2hf.core.location import Location
 from zero2hf.errors import BusyError, Error
-from zero2hf.filesystems.files import exists, lexists
+from zero2hf.filesystems.files import exists
 from zero2hf.filesystems.local import keeping_its_age, move_folder, remove_if_empty, remove_tree
 from zero2hf.hooks.holding import Request, held_location
 from zero2hf.notes import Notes, log
+from zero2hf.runs.steps import series_folder
 from zero2hf.sweeps.handle import CLAIM_POLL_SECONDS, StepHandler
 from zero2hf.sweeps.ledger import Ledger
 from zero2hf.sweeps.options import SweepOptions
 from zero2hf.sweeps.step import Step, SweptStep
+
+Answer = tuple[int, SweptStep]  # with the number of its request
+_Requests = queue.PriorityQueue[tuple[float, Request | None]]
+
+
+def _leave_in_step(location: Location, result: SweptStep) -> SweptStep:
+    """Leave a new default export only in its step, so that the trainer's limit on steps bounds the exports too."""
+    outside, inside = location.default_output, location.output_in_step
+    assert inside
+    if exists(location.tag) and not exists(inside):  # there are no hard links here
+        with suppress(Error), keeping_its_age(location.step_folder):
+            move_folder(outside, inside, location.step_folder)
+    if exists(location.tag) and not exists(inside):
+        return result
+    remove_tree(outside)
+    for parent in outside.parents[: 2 if location.siblings else 1]:
+        remove_if_empty(parent)
+    return replace(result, output_dir=inside) if exists(inside) else replace(result, status="deleted", output_dir=None)
 
 
 @dataclass
 class _Server:
     handler: StepHandler
     written: set[Path]  # the outputs that this hook has made, and so knows to be of this run
-    in_steps: dict[Step, tuple[int, SweptStep]] = field(default_factory=dict)  # exports that go with their steps
+    in_steps: dict[Step, Answer] = field(default_factory=dict)  # exports that go with their steps
 
-    def _handle(self, step: Step, ledger: Ledger | None = None) -> SweptStep:
-        same_run = step.output(self.handler.options) in self.written
-        while isinstance(result := self.handler.handle(step, ledger=ledger, same_run=same_run), BusyError):
+    def _handle(self, step: Step, **arguments: Any) -> SweptStep:
+        output = step.output(self.handler.options)
+        arguments["same_run"] = output in self.written
+        while isinstance(result := self.handler.handle(step, **arguments), BusyError):
             time.sleep(CLAIM_POLL_SECONDS)
-        self.written.update(filter(None, [result.output_dir]))
+        if result.output_dir:
+            self.written.add(output)
         return result
 
-    def _leave_in_step(self, step: Step) -> None:
-        """Leave a new default export only in its step, so that the trainer's limit on steps bounds the exports too."""
-        location = step.location
-        outside, inside = location.default_output, location.output_in_step
-        assert inside
-        if not exists(location.tag) and self.handler.options.then_names("checkpoint"):
-            return  # the user's command has deleted the step, and counts on the export
-        if exists(location.tag) and not exists(inside):  # there are no hard links here
-            with suppress(Error), keeping_its_age(location.step_folder):
-                move_folder(outside, inside, location.step_folder)
-        else:
-            remove_tree(outside)
-        for parent in outside.parents[: 1 + bool(location.siblings)]:
-            remove_if_empty(parent)
+    def _convert_held(self, step: Step, request: Request) -> SweptStep:
+        """Convert to the hook's output: from the step, or from its hard links if the trainer deletes it."""
+        options, stand_in = self.handler.options, request.stand_in
+        assert stand_in
 
-    def _convert(self, location: Location, request: Request) -> SweptStep:
-        options, step = self.handler.options, Step(location.step_folder.parent, location)
-        is_new = not lexists(location.default_output)
-        result = self._handle(step)
-        if result.status == "deleted" and request.stand_in:
-            held = Step(request.stand_in, held_location(location, request.stand_in))
-            result = replace(self._handle(held, Ledger.of(step, options)), checkpoint=location.tag)
-        if not options.output and location.output_in_step and is_new and exists(location.default_output):
-            self._leave_in_step(step)
+        def let_go(result: SweptStep) -> SweptStep:
+            """A slow command must not use up one of the few places for held steps."""
+            if step.location == request.models[-1] and not options.then_names("checkpoint"):
+                remove_tree(stand_in)
+            return result
+
+        result = self._handle(step, on_export=let_go)
+        if result.output_dir or not exists(stand_in):
+            return result
+        held = Step(stand_in, held_location(step.location, stand_in))
+        again = self._handle(held, ledger=Ledger.of(step, options), on_export=let_go)
+        is_gone = result.status == "deleted"
+        return replace(again, checkpoint=result.checkpoint) if again.output_dir or is_gone else result
+
+    def _convert_into_step(self, step: Step, request: Request) -> SweptStep:
+        """Convert to the default output. One that was there already is someone else's, and stays."""
+        location = step.location
+        may_delete_step = self.handler.options.then_names("checkpoint")  # the command then counts on the export
+        is_new = False
+
+        def on_export(result: SweptStep) -> SweptStep:
+            nonlocal is_new
+            is_new = result.status == "converted"
+            return _leave_in_step(location, result) if is_new and not may_delete_step else result
+
+        result = self._handle(step, on_export=on_export)
+        if is_new and may_delete_step:
+            if not exists(location.tag):
+                return result
+            result = _leave_in_step(location, result)
+        if is_new:
             self.in_steps[step] = request.number, result
         return result
 
-    def serve(self, request: Request) -> Iterator[SweptStep]:
+    def _convert(self, step: Step, request: Request) -> SweptStep:
+        if request.stand_in:
+            return self._convert_held(step, request)
+        location = step.location
+        if self.handler.options.output or not (location.trainer.levels_up and location.output_in_step):
+            return self._handle(step)
+        return self._convert_into_step(step, request)
+
+    def serve(self, request: Request) -> Iterator[Answer]:
         notes = Notes(silent=self.handler.options.conversion.general.quiet)
         for location in request.models:
-            result = self._convert(location, request)
+            result = self._convert(Step(series_folder(location), location), request)
             (notes.remark if result.status.endswith("converted") else notes.warn)(str(result))
-            yield result
+            yield request.number, result
         if request.stand_in:
             remove_tree(request.stand_in)
 
-    def link_out(self) -> Iterator[tuple[int, SweptStep]]:
+    def link_out(self) -> Iterator[Answer]:
         """Once training has ended, the exports of the steps that are left are to outlive them."""
         self.handler = StepHandler(replace(self.handler.options, then=()))
         for step, (number, result) in self.in_steps.items():
-            again = self._handle(step) if exists(step.location.tag) else None
-            if again and again.status == "failed":
-                yield number, again
-            elif not exists(step.location.default_output):
-                yield number, replace(result, output_dir=None)
+            again = self._handle(step)
+            yield number, again if again.status == "failed" else replace(result, output_dir=again.output_dir)
 
 
-def _listen(
-    stream: BinaryIO, requests: queue.PriorityQueue[tuple[float, Request | None]], options: SweepOptions
-) -> None:
-    """If conversion falls behind, the newest step goes first, unless each is wanted or a command gets them in turn."""
+def _listen(stream: BinaryIO, requests: _Requests, options: SweepOptions) -> None:
+    """Queue the requests. The newest goes first, unless each step is wanted or a command gets them in turn."""
     newest_first = not (options.output or options.then)
     last = None
     with suppress(EOFError):  # but the pipe's end may never come, since data loaders inherit it
@@ -114,13 +150,13 @@ def main() -> None:
     stream = open(os.dup(0), "rb")  # noqa: SIM115 - not sys.stdin, whose lock the interpreter needs in order to exit
     options, written = pickle.load(stream)
     server = _Server(StepHandler(options), written)
-    requests: queue.PriorityQueue[tuple[float, Request | None]] = queue.PriorityQueue()
+    requests = _Requests()
     threading.Thread(target=_listen, args=(stream, requests, options), daemon=True).start()
     with suppress(KeyboardInterrupt), open(os.dup(1), "wb", buffering=0) as answers:
         os.dup2(2, 1)  # libraries print
         sys.stdout = sys.stderr
         while request := requests.get()[1]:
-            for result in server.serve(request):
-                answers.write(pickle.dumps((request.number, result)))
+            for answer in server.serve(request):
+                answers.write(pickle.dumps(answer))
         for answer in server.link_out():
             answers.write(pickle.dumps(answer))

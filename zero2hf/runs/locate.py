@@ -11,11 +11,9 @@ from zero2hf.filesystems.base import is_local
 from zero2hf.filesystems.files import (
     PathLike,
     absolute,
-    children_of,
     is_dir,
     is_link,
     is_plain_name,
-    is_readable,
     matching,
     real_path,
     source_file,
@@ -24,15 +22,18 @@ from zero2hf.formats import source_classes, target_classes
 from zero2hf.notes import Notes
 from zero2hf.runs.steps import (
     is_finished,
+    is_forbidden,
     location_at,
     numbers_in_name,
     pointer_in,
+    series_folder,
     series_of,
     steps_of_run,
     tag_parent,
     tags_in,
+    weights_in,
 )
-from zero2hf.runs.trainers import is_accelerate
+from zero2hf.runs.trainers import holds_final_model, is_accelerate
 from zero2hf.text import some
 
 _WEIGHTS_SUFFIXES = (".pth", ".ckpt", ".pt", ".bin", ".safetensors")
@@ -42,9 +43,9 @@ class NoCheckpoint(CheckpointError):
     """The path holds no training checkpoint at all, as opposed to a broken one."""
 
 
-def _explain_weights(folder: Path) -> str | None:
+def explain_weights(folder: Path) -> str | None:
     """What to say of a folder with Hugging Face weights where rank files were expected."""
-    files = [path for path in children_of(folder) if hf_weights.is_weights_name(path.name)]
+    files = weights_in(folder)
     if hollow := next(filter(hf_weights.has_placeholders, files), None):
         return (
             f"{hollow} is hollow: these Hugging Face weights are ZeRO-3's empty placeholders, and there are no rank "
@@ -59,7 +60,7 @@ def nothing_in(folder: Path) -> CheckpointError:
     explanations = (target.explain(folder) for target in target_classes())
     return NoCheckpoint(
         next(filter(None, explanations), None)
-        or _explain_weights(folder)
+        or explain_weights(folder)
         or f"{folder} holds no DeepSpeed checkpoint, nor one of another known format. Point at a folder with "
         "rank files, at the one above it, or at the run."
     )
@@ -68,22 +69,22 @@ def nothing_in(folder: Path) -> CheckpointError:
 def lost_ranks(location: Location) -> CheckpointError:
     """Why a step without a format cannot be read."""
     step = location.step_folder
-    if blocked := next((each for each in (step, location.tag) if is_dir(each) and not is_readable(each)), None):
-        return CheckpointError(f"{blocked} cannot be read. Check its permissions, or point at an older step.")
+    for folder in filter(is_forbidden, (step, tag_parent(step), location.tag)):
+        return CheckpointError(f"{folder} cannot be read. Check its permissions, or point at an older step.")
     return CheckpointError(
-        _explain_weights(step)
+        explain_weights(step)
         or f"{step} has lost its rank files: they were deleted, or lie on a disk that this node lacks. "
         "Restore them, or point at an older step."
     )
 
 
 def _choose(folder: Path, steps: list[Location], notes: Notes) -> Location:
-    if not any(step.format for step in steps) and _explain_weights(folder):
+    """The newest finished one of the steps in `folder`."""
+    if not any(step.format for step in steps) and explain_weights(folder):
         raise nothing_in(folder)
     if len(steps) == 1 and steps[0].tag.parent == tag_parent(folder) and steps[0].format:
         return steps[0]
     runs = series_of(steps)
-    runs = [series for series in runs if any(step.format for step in series)] or runs
     numbered = [series for series in runs if any(map(numbers_in_name, series))]
     names = some((step.tag.relative_to(folder) for step in steps), 6)
     if len(numbered) > 1 or (not numbered and len(steps) > 1):
@@ -98,10 +99,11 @@ def _choose(folder: Path, steps: list[Location], notes: Notes) -> Location:
 
 
 def _follow(pointer: Path, name: str) -> Location:
+    """The save that a file such as `latest` names."""
     tags = tags_in(pointer.parent)
     if found := next((each for each in tags if each.tag.name == name), None):
         return found
-    if not tags and (explanation := _explain_weights(pointer.parent)) and "hollow" in explanation:
+    if not tags and (explanation := explain_weights(pointer.parent)) and "hollow" in explanation:
         raise CheckpointError(explanation)
     present = some((each.tag.name for each in tags), 6)
     advice = f"Pass --tag with one of: {present}." if present else "Restore that folder, or use another step."
@@ -142,15 +144,12 @@ def _tagged(folder: Path, tag: str, notes: Notes) -> Location:
 
 
 def _newest_in(folder: Path, notes: Notes) -> Location:
+    if holds_final_model(folder):  # `latest` tells only of that, and training may have been resumed since
+        own = [step for step in steps_of_run(folder, depth=1) if series_folder(step) == folder]
+        if any(step.format and step.tag.parent != folder for step in own):
+            return _choose(folder, own, notes)
     if pointer := pointer_in(tag_parent(folder)):
-        location = _follow(*pointer)
-        # Training may have been resumed since its final model was saved.
-        later = (
-            [step for step in steps_of_run(folder, depth=1) if not step.trainer.is_final]
-            if location.trainer.is_final
-            else []
-        )
-        return _choose(folder, [*later, location], notes) if later else location
+        return _follow(*pointer)
     if steps := steps_of_run(folder, depth=1 if tags_in(folder) else 2):
         direct = [step for step in steps if step.tag.parent == tag_parent(folder)]
         return _choose(folder, direct if any(step.format for step in direct) else steps, notes)

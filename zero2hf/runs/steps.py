@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from zero2hf.containers import hf_weights
 from zero2hf.core import manifest
 from zero2hf.core.location import DEFAULT_OUTPUT, Location
 from zero2hf.errors import CheckpointError
@@ -20,14 +22,18 @@ from zero2hf.filesystems.files import (
     is_plain_name,
     is_readable,
     lexists,
-    modified_ns,
+    matching,
     read_line,
+    stat_of,
 )
 from zero2hf.formats import source_class, source_classes
 from zero2hf.runs.trainers import HUGGING_FACE, M4, M4_STATE, PLAIN, is_accelerate, trainer_of
 
 _RUN_DEPTH = 2  # ms-swift and accelerate keep their steps one folder further down
-_STEP_IN_NAME = (r"step[=_-]?(\d+)", r"^(?:checkpoint|ckpt|iter|epoch)?[_-]?(\d+)(?:\.pth)?$")
+_STEP_IN_NAME = re.compile(r"step[=_-]?(\d+)|^(?:checkpoint|ckpt|iter|epoch)?[_-]?(\d+)(?:\.pth)?$")
+_TRAINER_STEPS = "checkpoint-*"
+_MMENGINE_POINTER = "last_checkpoint"
+_UNNUMBERED_STEP = re.compile(r"\.ckpt$|final")
 
 
 def location_at(folder: Path) -> Location | None:
@@ -48,12 +54,12 @@ def tags_in(folder: Path) -> list[Location]:
     """The saves directly in `folder`. accelerate's are several models of one step."""
     found = list(filter(None, map(location_at, children_of(tag_parent(folder)))))
     models = [each.tag.name for each in found if is_accelerate(each.tag)]
-    return [
-        replace(each, siblings=tuple(name for name in models if name != each.tag.name))
-        if is_accelerate(each.tag)
-        else each
-        for each in found
-    ]
+
+    def with_siblings(save: Location) -> Location:
+        others = tuple(name for name in models if name != save.tag.name)
+        return replace(save, siblings=others) if is_accelerate(save.tag) else save
+
+    return list(map(with_siblings, found))
 
 
 def pointer_in(folder: Path) -> tuple[Path, str] | None:
@@ -65,8 +71,28 @@ def pointer_in(folder: Path) -> tuple[Path, str] | None:
     return None
 
 
+def _pointer_at(tag: Path) -> Path | None:
+    """The file beside `tag` that selects it, if one does."""
+    with suppress(CheckpointError):
+        if (pointer := pointer_in(tag.parent)) and pointer[1] == tag.name:
+            return pointer[0]
+    return None
+
+
+def saved_at(step: Location) -> int:
+    """When a save ended, in nanoseconds, by what is left of its files and its marker."""
+    finished = step.trainer.finished
+    marker = step.step_folder / finished if finished else _pointer_at(step.tag)
+    paths = children_of(step.tag) if step.format else []
+    if marker or not paths:
+        paths.append(marker or step.step_folder)
+    statuses = (stat_of(path) or stat_of(path, follow_links=False) for path in paths)
+    return max((status.st_mtime_ns for status in statuses if status), default=0)
+
+
 def _number_in(name: str) -> int | None:
-    return next((int(match[1]) for pattern in _STEP_IN_NAME if (match := re.search(pattern, name))), None)
+    match = _STEP_IN_NAME.search(name)
+    return int(match[1] or match[2]) if match else None
 
 
 def step_number(location: Location) -> int | None:
@@ -79,10 +105,10 @@ def numbers_in_name(location: Location) -> tuple[int, ...]:
 
 
 def _stored_step(location: Location) -> float:
-    """A save that cannot be read is most likely still being written, and so the newest."""
-    step = step_number(location) if location.format is None else None
+    """The count of steps in a save. One that cannot be read is most likely still being written, and so the newest."""
+    step = None
     with suppress(CheckpointError):
-        step = source_class(location.format).stored_step(location.tag) if location.format else step
+        step = source_class(location.format).stored_step(location.tag) if location.format else step_number(location)
     return math.inf if step is None else step
 
 
@@ -96,62 +122,91 @@ def _names_give_order(steps: Sequence[Location]) -> bool:
     return sum(len(set(numbers)) > 1 for numbers in by_position) <= 1
 
 
-def _with_final_model(series: list[Location], final: Location) -> list[Location]:
-    """It is the newest, even as an earlier best step's weights, unless training went on after it was saved."""
+def _sort_by_content(series: list[Location]) -> None:
+    """Of a step with neither ranks nor a number, only its time can tell."""
 
-    def saved_at(step: Location) -> int:
-        return max(map(modified_ns, children_of(step.tag)), default=0) if step.format else modified_ns(step.step_folder)
+    def position(step: Location) -> float:
+        if step.format or step_number(step) is not None:
+            return _stored_step(step)
+        return math.inf if saved_at(step) >= max(map(saved_at, series)) else -1
+
+    series.sort(key=position)
+
+
+def _insert_final_model(series: list[Location], final: Location) -> None:
+    """It is the newest, even as an earlier best step's weights, unless training went on after it was saved."""
 
     def is_later(step: Location) -> bool:
         return (step_number(step) or 0) > (step_number(final) or 0) and saved_at(step) > saved_at(final)
 
-    place = next((index for index, step in enumerate(series) if is_later(step)), len(series))
-    return [*series[:place], final, *series[place:]]
+    series.insert(next((index for index, step in enumerate(series) if is_later(step)), len(series)), final)
+
+
+def series_folder(step: Location) -> Path:
+    """The folder of the series that a step belongs to. A final model may lie one folder below its run."""
+    folder = step.step_folder.parent
+    if step.trainer.is_final and not matching(folder, [_TRAINER_STEPS]) and matching(folder.parent, [_TRAINER_STEPS]):
+        return folder.parent
+    return folder
 
 
 def series_of(steps: Sequence[Location]) -> list[list[Location]]:
     """The steps by the run that saved them, each run's oldest first. An actor's are not its critic's."""
-    by_folder: dict[Path, list[Location]] = {}
-    for step in sorted(steps, key=lambda step: (numbers_in_name(step), step.tag)):
+    by_name = sorted(steps, key=lambda step: (numbers_in_name(step), step.tag))
+    by_folder: dict[Path, list[Location]] = defaultdict(list)
+    for step in by_name:
         if not step.trainer.is_final:
-            by_folder.setdefault(step.step_folder.parent, []).append(step)
+            by_folder[series_folder(step)].append(step)
     for series in by_folder.values():
         if not _names_give_order(series):
-            series.sort(key=_stored_step)
-    for final in sorted((step for step in steps if step.trainer.is_final), key=lambda step: modified_ns(step.tag)):
-        run = next(filter(by_folder.__contains__, final.tag.parents[:2]), final.tag.parent)
-        by_folder[run] = _with_final_model(by_folder.get(run, []), final)
+            _sort_by_content(series)
+    for final in sorted((step for step in by_name if step.trainer.is_final), key=saved_at):
+        _insert_final_model(by_folder[series_folder(final)], final)
     return [by_folder[folder] for folder in sorted(by_folder)]
 
 
+def _last_saved(folder: Path) -> str | None:
+    """The name of the tag that the trainer last finished in `folder`."""
+    if pointer := pointer_in(folder):
+        return pointer[1]
+    return read_line(folder / _MMENGINE_POINTER) if exists(folder / _MMENGINE_POINTER) else None
+
+
 def is_finished(location: Location) -> bool:
-    """By the trainer's own signs. Whether the files are whole is the reader's business."""
+    """Whether the trainer has marked a save as done. Whether the files are whole is the reader's business."""
     if location.trainer.finished:
         return exists(location.step_folder / location.trainer.finished)
     folder = location.tag.parent
     try:
-        pointer, mmengines = pointer_in(folder), folder / "last_checkpoint"
-        name = pointer[1] if pointer else read_line(mmengines) if exists(mmengines) else None
+        name = _last_saved(folder)
     except CheckpointError:  # the pointer is damaged, so the verdict is left to the reader
         return True
     if name is None:
         return not location.trainer.always_points
     last = replace(location, tag=folder / (Path(name).name or "_"))
+    if location.trainer.is_final:  # its number may be that of an earlier best step
+        return saved_at(location) <= saved_at(last if is_dir(last.tag) else replace(last, format=None))
     if _names_give_order([location, last]):
         return numbers_in_name(location) <= numbers_in_name(last)
-    return _stored_step(location) <= _stored_step(last)
+    return location.format is None or _stored_step(location) <= _stored_step(last)
+
+
+def is_forbidden(path: Path) -> bool:
+    return is_dir(path) and not is_readable(path)
 
 
 def _without_ranks(folder: Path) -> Location | None:
     """The step that `folder` is or points at, if it shows signs of one but no rank file can be reached."""
-    if not (is_dir(folder) and is_readable(folder)):
-        is_step = (is_dir(folder) or not exists(folder)) and _number_in(folder.name) is not None
+    if is_forbidden(folder) or not exists(folder):
+        is_step = _number_in(folder.name) is not None or _UNNUMBERED_STEP.search(folder.name)
         return Location(folder, PLAIN, None) if is_step else None
     with suppress(CheckpointError):
         if (pointer := pointer_in(tag_parent(folder))) and is_plain_name(pointer[1]):
             tag = tag_parent(folder) / pointer[1]
             is_there = location_at(tag) or (is_readable(tag) and tags_in(tag))
             return None if is_there else Location(tag, trainer_of(tag), None)
+    if is_forbidden(tag_parent(folder)):
+        return Location(folder, PLAIN, None)
     if tags_in(folder) or exists(folder / manifest.NAME):
         return None
     if re.fullmatch(r"checkpoint-\d+", folder.name):
@@ -159,31 +214,56 @@ def _without_ranks(folder: Path) -> Location | None:
     return Location(folder / M4_STATE / "pytorch_model", M4, None) if exists(folder / "finished-saving") else None
 
 
+def _is_superseded(save: Location, beside: Sequence[Location]) -> bool:
+    """Whether a step that was saved twice, under two tags, has `latest` at the other one."""
+    if not save.trainer.levels_up or is_accelerate(save.tag):
+        return False
+    return any(_pointer_at(other.tag) for other in beside if other != save)
+
+
 def _saves_under(folder: Path, depth: int) -> list[Location]:
-    found = tags_in(folder)
-    taken = {tag_parent(folder), *(each.tag for each in found)}
+    tags = [] if is_forbidden(tag_parent(folder)) else tags_in(folder)
+    found = [save for save in tags if not _is_superseded(save, tags)]
+    taken = {tag_parent(folder), *(save.tag for save in tags)}
     for child in children_of(folder) if depth else ():
-        if child not in taken and child.name != DEFAULT_OUTPUT and not is_file(child):
-            found += _saves_under(child, depth - 1) if is_dir(child) and is_readable(child) else []
-            found += filter(None, [_without_ranks(child)])
+        if child in taken or child.name == DEFAULT_OUTPUT or is_file(child):
+            continue
+        if is_dir(child) and is_readable(child):
+            found += _saves_under(child, depth - 1)
+        if lost := _without_ranks(child):
+            found.append(lost)
     return found
 
 
-def steps_of_run(folder: Path, depth: int = _RUN_DEPTH) -> list[Location]:
-    """Every save under `folder`, series by series and oldest first.
+def weights_in(folder: Path) -> list[Path]:
+    """The files of Hugging Face weights in `folder`."""
+    paths = children_of(folder) if is_readable(folder) else []
+    return [path for path in paths if hf_weights.is_weights_name(path.name)]
 
-    A step that has lost its ranks is listed only where it is newer than all that have theirs: old ones are often
-    purged on purpose.
-    """
+
+def _without_purged(series: list[Location], with_ranks: Sequence[Location]) -> list[Location]:
+    """A series less its old steps without ranks, which are often purged on purpose. `with_ranks` is of all series."""
+
+    def is_missed(step: Location) -> bool:
+        weights = weights_in(step.step_folder)
+        is_copied_model = bool(weights) and not any(map(hf_weights.has_placeholders, weights))
+        return is_finished(step) and not is_copied_model and saved_at(step) > max(map(saved_at, with_ranks))
+
+    if with_ranks and not any(step.format for step in series):
+        return list(filter(is_missed, series[-1:]))
+    whole = (index for index, step in reversed(list(enumerate(series))) if step.format and is_finished(step))
+    newest = next(whole, -1)
+    return [step for index, step in enumerate(series) if step.format or index > newest or is_forbidden(step.tag)]
+
+
+def steps_of_run(folder: Path, depth: int = _RUN_DEPTH) -> list[Location]:
+    """Every save under `folder`, series by series and oldest first. One whose ranks are out of reach has no format."""
     found = _saves_under(folder, depth)
     if found and (lost := _without_ranks(folder)):
         found.append(lost)
-    steps = []
-    for series in series_of(list({step.tag: step for step in found}.values())):
-        whole = (index for index in reversed(range(len(series))) if series[index].format and is_finished(series[index]))
-        newest = next(whole, -1)
-        steps += [step for index, step in enumerate(series) if step.format or index > newest]
-    return steps
+    distinct = list({step.tag: step for step in found}.values())
+    with_ranks = [step for step in distinct if step.format]
+    return [step for series in series_of(distinct) for step in _without_purged(series, with_ranks)]
 
 
 def is_run(folder: Path) -> bool:

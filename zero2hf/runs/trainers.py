@@ -36,10 +36,9 @@ def _is_hugging_face(tag: Path) -> bool:
     return _named(r"checkpoint-\d+", tag.parent) or any(exists(tag.parent / name) for name in markers)
 
 
-def _is_final_model(tag: Path) -> bool:
-    """What `Trainer.save_model` leaves at stage 3: a tag beside the training arguments, and no state to resume."""
-    folder = tag.parent
-    if _named(r".*checkpoint-\d+", folder) or not exists(folder / "training_args.bin"):
+def holds_final_model(folder: Path) -> bool:
+    """Whether `Trainer.save_model` wrote to `folder`: it has the training arguments, and no state to resume."""
+    if _named(r"(tmp-)?checkpoint-\d+", folder) or not exists(folder / "training_args.bin"):
         return False
     is_step = exists(folder / "trainer_state.json") and matching(folder, ("scheduler.pt", "rng_state*.pth"))
     return not is_step
@@ -103,7 +102,7 @@ TRAINERS: tuple[tuple[Callable[[Path], bool], Trainer], ...] = (
     (_is_m4, M4),
     (_is_named_automatically, replace(_ACCELERATE, owns_run_folder=True)),
     (is_accelerate, _ACCELERATE),
-    (_is_final_model, _FINAL_MODEL),
+    (lambda tag: holds_final_model(tag.parent), _FINAL_MODEL),
     (_is_hugging_face, HUGGING_FACE),
     (lambda tag: tag.name == "checkpoint", Trainer("Lightning", levels_up=1, finished="latest", wraps=True)),
     (lambda tag: _named(r"(iter|epoch)_\d+\.pth", tag), _XTUNER),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 import subprocess
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,16 +20,45 @@ from zero2hf.pipeline.compare import Comparison, compare_saves
 from zero2hf.pipeline.retention import Retention
 from zero2hf.pipeline.run import run
 from zero2hf.runs.locate import export_at, lost_ranks
+from zero2hf.runs.steps import series_folder
 from zero2hf.sweeps.ledger import Ledger
 from zero2hf.sweeps.options import SweepOptions, fill
 from zero2hf.sweeps.step import Step, StepSnapshot, SweptStep
 from zero2hf.text import printable, some
 
 CLAIM_POLL_SECONDS = 0.5
+OnExport = Callable[[SweptStep], SweptStep]
 
 
 class _CommandFailed(Error):
     pass
+
+
+def _content_of(exports: Sequence[Path]) -> str:
+    """A text that changes when the weights of an export do."""
+    described = []
+    for folder in exports:
+        recorded = read_json(folder / manifest.NAME)
+        crcs = [recorded["crc32"].get(name) for name in sorted(recorded["weights"])]
+        described.append((recorded["source"]["step"], crcs))
+    return repr(described)
+
+
+def _execute(words: Sequence[str]) -> None:
+    try:
+        status = subprocess.run(words, stdin=subprocess.DEVNULL, stdout=2).returncode  # stdout is for the report
+    except OSError as error:
+        raise _CommandFailed(f"{words[0]} cannot be run: {error.strerror}. Correct --then and sweep again.") from error
+    if status:
+        raise _CommandFailed(f"`{shlex.join(words)}` ended with status {status}. The next sweep runs it again.")
+
+
+def _message_of(error: Exception) -> str:
+    if isinstance(error, Error):
+        return str(error)
+    return printable(
+        f"Unexpected {error!r:.500}. This is a bug in zero2hf: please report what `convert --debug` prints."
+    )
 
 
 @dataclass
@@ -71,40 +101,28 @@ class StepHandler:
                 "Delete the export and sweep again."
             )
 
-    def _run_command(self, step: Step, exports: list[Path], ledger: Ledger, is_newest: bool) -> None:
-        """Once for each content of the export, as far as a record made after the fact can ensure that.
+    def _run_command(self, step: Step, export: Path, content: str, ledger: Ledger, is_newest: bool) -> None:
+        """Run `--then` once for each content of an export, as far as a record made afterwards can ensure that.
 
-        A command that names no step may put every export in one place, so the newest must have the last word.
+        A command that names no step may put every export in one place, so it runs again for the newest step
+        whenever it has since run for another.
         """
         options, location = self.options, step.location
-        place = exports[0] if options.output else location.output_in_step or exports[0]
-        deed = repr((os.path.relpath(real_path(place), real_path(step.run)), options.then))
-        recorded = [read_json(folder / manifest.NAME) for folder in exports]
-        state = repr(
-            [(each["source"]["step"], [each["crc32"].get(n) for n in sorted(each["weights"])]) for each in recorded]
-        )
-        last_word = repr((os.path.dirname(step.name), options.then))
-        is_overruled = ledger.recorded(last_word) is not None and not ledger.has_done(last_word, state)
-        if ledger.has_done(deed, state) and not (is_newest and is_overruled and not options.then_names("step", "name")):
+        place = export if options.output else location.output_in_step or export
+        for_export = repr((os.path.relpath(real_path(place), real_path(step.run)), options.then))
+        for_series = repr((os.path.relpath(series_folder(location), step.run), options.then))
+        must_be_last = is_newest and not options.then_names("step", "name")
+        ran_for_another = ledger.has_record(for_series) and not ledger.matches(for_series, content)
+        if ledger.matches(for_export, content) and not (must_be_last and ran_for_another):
             return
-        words = [
-            fill(word, step.fields | {"output": exports[0], "checkpoint": location.step_folder})
-            for word in options.then
-        ]
-        ledger.record(last_word, "")
-        try:
-            status = subprocess.run(words, stdin=subprocess.DEVNULL, stdout=2).returncode  # stdout is for the report
-        except OSError as error:
-            raise _CommandFailed(
-                f"{words[0]} cannot be run: {error.strerror}. Correct --then and sweep again."
-            ) from error
-        if status:
-            raise _CommandFailed(f"`{shlex.join(words)}` ended with status {status}. The next sweep runs it again.")
-        ledger.record(deed, state)
-        ledger.record(last_word, state)
+        fields = step.fields | {"output": export, "checkpoint": location.step_folder}
+        ledger.record(for_series, "")  # a command that fails may have done half its work
+        _execute([fill(word, fields) for word in options.then])
+        ledger.record(for_export, content)
+        ledger.record(for_series, content)
 
     def _explained(self, error: Exception, result: SweptStep, step: Step, seen: StepSnapshot) -> SweptStep:
-        """A step that its trainer took away or is writing has not failed."""
+        """The result after an error. A step that its trainer took away or is writing has not failed."""
         now = StepSnapshot.of(step)
         is_left = bool(now.saved) or (result.output_dir is not None and exists(result.output_dir))
         if seen.has_shrunk_to(now) and not (isinstance(error, _CommandFailed) and is_left):
@@ -112,17 +130,21 @@ class StepHandler:
         is_unread = result.output_dir is None and isinstance(error, CheckpointError)
         if is_unread and (now.saved != seen.saved or now.looks_unfinished(step.location, self.is_patient)):
             return replace(result, status="saving", error=str(error))
-        unexpected = (
-            f"Unexpected {error!r:.500}. This is a bug in zero2hf: please report what `convert --debug` prints."
-        )
-        return replace(result, status="failed", error=str(error) if isinstance(error, Error) else printable(unexpected))
+        return replace(result, status="failed", error=_message_of(error))
 
     def handle(
-        self, step: Step, *, is_newest: bool = False, ledger: Ledger | None = None, **changes: object
+        self,
+        step: Step,
+        *,
+        is_newest: bool = False,
+        ledger: Ledger | None = None,
+        on_export: OnExport = lambda result: result,
+        **changes: object,
     ) -> SweptStep | BusyError:
-        """Every failure is in the result, so that the caller can carry on. `BusyError` means to come back later.
+        """Deal with one step. Every failure is in the result, and `BusyError` means to come back later.
 
-        `changes` are options of the conversion that differ for this step.
+        `on_export` is called before the user's command, and may move the export. `changes` are options of the
+        conversion that differ for this step.
         """
         ledger, seen = ledger or Ledger.of(step, self.options), StepSnapshot.of(step)
         options, location = self.options.conversion.changed(**changes), step.location
@@ -144,8 +166,10 @@ class StepHandler:
                     return replace(result, stripped=strips)
                 if strips:
                     self._require_same(step, exports[0], conversion.adapter_dir)
-                if self.options.then:
-                    self._run_command(step, exports, ledger, is_newest)
+                content = _content_of(exports)
+                result = on_export(result)
+                if self.options.then and result.output_dir:
+                    self._run_command(step, result.output_dir, content, ledger, is_newest)
                 # A step that was saved anew meanwhile is not the one that was verified.
                 strips = strips and seen.still_holds(step) and self.may_strip(step)
                 return replace(result, stripped=strips and self._strip(step, dry_run=False))

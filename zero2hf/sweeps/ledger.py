@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zero2hf.errors import BusyError, CheckpointError
-from zero2hf.filesystems.files import children_of, read_line
+from zero2hf.filesystems.files import children_of, exists, read_line
 from zero2hf.filesystems.local import is_writable, locked, make_folder, remove_if_empty, remove_tree, write_text
 from zero2hf.sweeps.options import SweepOptions
 from zero2hf.sweeps.step import Step
@@ -31,9 +31,11 @@ class Ledger:
     @staticmethod
     def of(step: Step, options: SweepOptions) -> Ledger:
         location = step.location
-        folder = (location.home if step.run == location.step_folder.parent else step.run) / FOLDER
+        is_beside_steps = step.run.is_relative_to(location.step_folder.parent)
+        folder = (location.home if is_beside_steps else step.run) / FOLDER
         if options.output and not is_writable(folder):  # someone else's run
-            return Ledger(options.path_of(options.output.partition("{")[0] + "_").parent / FOLDER)
+            fixed_start = options.output.partition("{")[0]
+            return Ledger(options.path_of(fixed_start + "_").parent / FOLDER)
         return Ledger(folder)
 
     def claim(self, name: str) -> AbstractContextManager[None]:
@@ -41,16 +43,19 @@ class Ledger:
         lock = self.folder / f"{_digest(name)}.lock"
         return locked(lock, f"Another sweep has {name}, by the lock {lock}.")
 
-    def recorded(self, deed: str) -> str | None:
+    def _file_of(self, key: str) -> Path:
+        return self.folder / f"{_digest(key)}.done"
+
+    def record(self, key: str, value: str) -> None:
+        write_text(self._file_of(key), _digest(value))
+
+    def has_record(self, key: str) -> bool:
+        return exists(self._file_of(key))
+
+    def matches(self, key: str, value: str) -> bool:
         with suppress(CheckpointError):
-            return read_line(self.folder / f"{_digest(deed)}.done")
-        return None
-
-    def has_done(self, deed: str, state: str) -> bool:
-        return self.recorded(deed) == _digest(state)
-
-    def record(self, deed: str, state: str) -> None:
-        write_text(self.folder / f"{_digest(deed)}.done", _digest(state))
+            return read_line(self._file_of(key)) == _digest(value)
+        return False
 
     def holding_folder(self, owner: str) -> Path:
         """Where a hook keeps links to the steps that it has yet to convert, for as long as it claims `owner`."""

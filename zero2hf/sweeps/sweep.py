@@ -9,12 +9,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from zero2hf.errors import BusyError, CheckpointError, UsageError
 from zero2hf.filesystems.files import PathLike, absolute, is_link, lexists, real_path, source_file
 from zero2hf.notes import Notes
+from zero2hf.runs.locate import explain_weights
 from zero2hf.runs.steps import is_finished, series_of, steps_of_run
 from zero2hf.sweeps.handle import CLAIM_POLL_SECONDS, StepHandler
 from zero2hf.sweeps.ledger import Ledger
@@ -47,13 +49,15 @@ def _list_series(run: Path) -> list[list[Step]]:
         found = steps_of_run(run)
     links_first = sorted(found, key=lambda location: not is_link(location.step_folder))
     distinct = {real_path(location.tag): location for location in links_first}
-    return [[Step(run, each) for each in reversed(series)] for series in reversed(series_of(list(distinct.values())))]
+    oldest_first = series_of(list(distinct.values()))
+    return [[Step(run, each) for each in reversed(series)] for series in reversed(oldest_first)]
 
 
 def _newest(series: list[Step], last: int | None) -> list[Step]:
     """The `last` of a series' steps. The several models of one step count as one."""
-    folders = set(list(dict.fromkeys(step.location.step_folder for step in series))[:last])
-    return [step for step in series if step.location.step_folder in folders]
+    folders = dict.fromkeys(step.location.step_folder for step in series)
+    wanted = set(islice(folders, last))
+    return [step for step in series if step.location.step_folder in wanted]
 
 
 class _Sweeper:
@@ -66,9 +70,11 @@ class _Sweeper:
         self.order: list[Step] = []
         self.newest: list[Step] = []  # the finished one of each series
         self.is_working = False
+        self._outputs: Counter[Path] = Counter()
         self._settled: dict[Step, tuple[object, float]] = {}  # in which state, and until when
 
     def _keep(self, step: Step, result: SweptStep) -> None:
+        """Record and report a result. What an earlier visit did stays in it."""
         before = self.results.get(step)
         if before and before.status == "converted" and result.status == "already converted":
             result = replace(result, status="converted")
@@ -79,17 +85,21 @@ class _Sweeper:
             self._report(result)
 
     def _state(self, step: Step) -> object:
+        """What must change for a step to be worth another visit."""
         strips = None
         with suppress(CheckpointError):
             strips = self._handler.may_strip(step)
         return StepSnapshot.of(step).saved, strips
 
-    def _visit(self, step: Step, shares_output: bool) -> BusyError | None:
-        state, (known, until) = self._state(step), self._settled.get(step, (None, 0.0))
+    def _visit(self, step: Step) -> BusyError | None:
+        state = self._state(step)
+        known, until = self._settled.get(step, (None, 0.0))
         if state == known and time.monotonic() < until:
             return None
-        if self._options.then and step not in self.newest:  # the newest must have the last word
-            self._settled = {other: settled for other, settled in self._settled.items() if other not in self.newest}
+        shares_output = self._outputs[step.output(self._options)] > 1
+        if (self._options.then or shares_output) and step not in self.newest:
+            for newest in self.newest:  # what is done for this step may cover what was done for those
+                self._settled.pop(newest, None)
         # Forced, two steps with one output would replace each other for ever.
         force = self._options.conversion.general.force and not shares_output
         self.is_working = True
@@ -109,8 +119,9 @@ class _Sweeper:
         todo, self.newest = [], []
         self._handler.retention.forget_listings()
         everything = _list_series(self.run)
-        earlier = (step for step in self.order if step.location.format)  # the others had no ranks yet
-        self.order = list(dict.fromkeys((*(step for series in everything for step in series), *earlier)))
+        present = [step for series in everything for step in series]
+        earlier = [step for step in self.order if step.location.format]  # the others had no ranks yet
+        self.order = list(dict.fromkeys(present + earlier))
         for series in everything:
             finished = []
             for step in series:
@@ -120,24 +131,30 @@ class _Sweeper:
                     self._keep(step, SweptStep("saving", step.location.tag, step.number))
             todo += _newest(finished, self._options.last)
             self.newest += finished[:1]
+        self._outputs = Counter(step.output(self._options) for step in todo)
         return todo
 
     def go_through(self, waits: bool) -> None:
-        """With `waits`, it stays until others are done with their steps, and takes over from those that die."""
+        """Visit each step. With `waits`, stay until others are done with theirs, and take over from those that die."""
         todo, general = self._list(), self._options.conversion.general
         if self._options.then:  # so that a command which publishes each export ends with the newest
             todo.reverse()
         if todo and not general.dry_run:
             Ledger.of(todo[0], self._options).clear_abandoned()
-        outputs = Counter(step.output(self._options) for step in todo)
         notes = Notes(silent=general.quiet)
-        while True:
-            visits = {step: self._visit(step, outputs[step.output(self._options)] > 1) for step in todo}
-            if not (waits and (busy := next(filter(None, visits.values()), None))):
+        while todo:
+            busy = {step: error for step in todo if (error := self._visit(step))}
+            if busy and not waits:
                 return
-            todo = [step for step, error in visits.items() if error or step in self.newest]
-            notes.remark(f"Waiting: {busy}")
-            time.sleep(CLAIM_POLL_SECONDS)
+            todo = [*busy, *(step for step in self.newest if step not in self._settled and step not in busy)]
+            if busy:
+                notes.remark(f"Waiting: {busy[todo[0]]}")
+                time.sleep(CLAIM_POLL_SECONDS)
+
+    def has_the_newest(self) -> bool:
+        """Whether there is a finished step, and the newest stayed as it was while it was being read."""
+        statuses = {self.results[step].status for step in self.newest if step in self.results}
+        return bool(statuses) and not statuses & {"saving", "deleted"}
 
     def watch(self, interval: float) -> None:
         try:
@@ -184,13 +201,13 @@ def sweep(
         source_file(sweeper.run)  # says why, if it cannot be reached
         sweeper.go_through(waits=True)
         if not sweeper.order:
-            raise CheckpointError(f"{sweeper.run} holds no checkpoint. Point at the folder with the run's steps.")
+            raise CheckpointError(
+                explain_weights(sweeper.run)
+                or f"{sweeper.run} holds no checkpoint. Point at the folder with the run's steps."
+            )
 
     steps = tuple(sweeper.results[step] for step in sweeper.order if step in sweeper.results)
     if any(step.status == "failed" for step in steps):
         return Sweep(False, steps)
-    is_lacking = not sweeper.newest or any(
-        sweeper.results[step].status in ("saving", "deleted") for step in sweeper.newest if step in sweeper.results
-    )
-    try_later = is_lacking and not watch
+    try_later = not watch and not sweeper.has_the_newest()
     return Sweep(not try_later, steps, try_later)
