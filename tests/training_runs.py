@@ -1,7 +1,11 @@
 """Runs made of corpus checkpoints, and ways to watch what happens to them."""
 
+import ctypes
+import json
+import os
 import shutil
 import sys
+import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +13,7 @@ from pathlib import Path
 import torch
 
 from tests.support import Case, assert_same, cast, tensors_in
+from zero2hf.cli import main
 
 REPOSITORY = Path(__file__).parents[1]
 RAW = {"raw": True, "dtype": "fp32"}
@@ -44,6 +49,15 @@ class Run:
                 self.finish(number)
         return self
 
+    def save_final(self, number, inside="", weights_of=None):
+        """As `Trainer.save_model` does at stage 3. Returns the tag."""
+        source, folder = self._case(weights_of or number).checkpoint, self.folder / inside
+        tag = folder / f"global_step{number}"
+        shutil.copytree(source / (source / "latest").read_text(), tag, copy_function=shutil.copy)
+        (folder / "training_args.bin").touch()
+        (folder / "latest").write_text(tag.name)
+        return tag
+
     def finish(self, number):
         (self.step(number) / "trainer_state.json").write_text("{}")
 
@@ -57,6 +71,35 @@ class Run:
 
 def statuses(result):
     return [(step.step, step.status) for step in result.steps]
+
+
+def backdate(path, seconds=3600):
+    """Make everything in `path` older, as if the time had passed."""
+    for each in (path, *path.rglob("*")):
+        os.utime(each, (each.lstat().st_mtime - seconds,) * 2, follow_symlinks=False)
+
+
+def obey_permissions():
+    """Give up root's power to read everything, for good. As another user, we might not reach our own libraries."""
+    if os.geteuid() == 0:
+        version_3, no_capabilities = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+        assert ctypes.CDLL(None).capset(version_3, no_capabilities) == 0
+
+
+def run_in_fork(*arguments, first=lambda: None):
+    """The exit status and the JSON report of a command, whose process calls `first` before it starts."""
+    with tempfile.TemporaryFile("w+") as report:
+        if not (child := os.fork()):
+            status = 99
+            try:
+                sys.stdout = report
+                first()
+                status = main([*map(str, arguments), "--json"])
+            finally:
+                os._exit(status)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        report.seek(0)
+        return status, json.loads(report.read() or "null")
 
 
 def wait_until(condition, explain=lambda: ""):

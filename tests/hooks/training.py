@@ -44,14 +44,48 @@ class Pace(TrainerCallback):
             Path("go").touch()
 
 
-def trainer():
+def trainer_with(*callbacks, **options):
     allow_accelerate_on_cpu()
-    arguments = TrainingArguments(**common.trainer_options(3) | {"save_steps": 1, "save_total_limit": 1})
+    arguments = TrainingArguments(**common.trainer_options(3) | options)
+    data = {"train_dataset": common.examples(), "eval_dataset": common.examples()[:4]}
+    tokenizer = common.load_tokenizer()
+    return Trainer(common.load_model(), arguments, callbacks=list(callbacks), processing_class=tokenizer, **data)
+
+
+def trainer():
     callback = ConvertCallback("models/{step}", dtype=torch.float32, then=HOLD)
-    data = {"train_dataset": common.examples(), "processing_class": common.load_tokenizer()}
-    run = Trainer(common.load_model(), arguments, callbacks=[callback, Pace()], **data)
+    run = trainer_with(callback, Pace(), save_steps=1, save_total_limit=1)
     run.train()
     report(callback.result)
+    common.record(run.model_wrapped)
+
+
+def final():
+    """The final model is converted as the process exits."""
+    run = trainer_with(ConvertCallback(dtype="fp32"), max_steps=3, save_steps=1, save_total_limit=2)
+    run.train()
+    run.save_model()
+    run.save_state()
+    common.record(run.model_wrapped)
+
+
+def best():
+    """The highest loss counts as the best, so that an early step is loaded at the end."""
+    options = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "greater_is_better": True}
+    callback = ConvertCallback("model", only_last=True, dtype="fp32")
+    run = trainer_with(callback, metric_for_best_model="loss", save_total_limit=1, **options)
+    run.train()
+    run.save_model("run/best")
+    wait_for_conversions()
+    report(callback.result)
+    common.record(run.model_wrapped)
+
+
+def no_steps():
+    run = trainer_with(ConvertCallback("models/{step}", dtype="fp32"), max_steps=1, save_strategy="no")
+    run.train()
+    run.save_model()
+    report(wait_for_conversions())
     common.record(run.model_wrapped)
 
 

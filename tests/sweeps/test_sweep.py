@@ -1,3 +1,4 @@
+import cProfile
 import json
 import os
 import shlex
@@ -233,11 +234,121 @@ def test_nothing_enters_a_step_whose_deletion_has_begun(run):
     run.assert_exported(1)
 
 
+@pytest.mark.parametrize("inside", [None, "", "final"])
+def test_a_command_that_publishes_ends_on_the_newest_even_after_a_retry(run, tmp_path, inside):
+    published, obstacle = tmp_path / "published", tmp_path / "obstacle"
+    script = 'case "$1" in *-2) [ ! -e "$3" ] || exit; esac; cp -rT "$1" "$2"; echo >>"$2.log"'
+    then = ["sh", "-c", script, "sh", "{output}", published, obstacle]
+    run.save(1, 2, 3)
+    run.save(4) if inside is None else run.save_final(4, inside)
+    obstacle.touch()
+    assert not zero2hf.sweep(run.folder, then=then, **RAW).ok
+    run.assert_exported(4, published)
+    obstacle.unlink()
+    for _ in range(2):
+        assert zero2hf.sweep(run.folder, then=then, **RAW).ok
+        run.assert_exported(4, published)
+        assert published.with_suffix(".log").read_text() == "\n" * 5
+
+
+def test_a_command_may_delete_each_step(run):
+    assert zero2hf.sweep(run.save(1, 2).folder, then="rm -r {checkpoint}", **RAW).ok
+    assert not list(run.folder.glob("checkpoint-*"))
+    run.assert_exported(1)
+    run.assert_exported(2)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda run: flip_bit(run.optimizer_file(3), run.optimizer_file(3).stat().st_size * 2 // 3),
+        lambda run: (run.step(3) / "trainer_state.json").write_text(""),
+        lambda run: (run.step(3) / "trainer_state.json").unlink(),
+        lambda run: (run.step(3) / "scheduler.pt").write_bytes(b""),
+        lambda run: (shutil.rmtree(run.step(3)), run.step(3).symlink_to(run.step(2))),
+    ],
+    ids=["a flipped bit", "an empty state", "unfinished", "an empty scheduler", "a second name"],
+)
+def test_strip_waits_for_two_newer_steps_that_can_resume(run, spoil):
+    spoil(run.save(1, 2, 3))
+    assert not any(step.stripped for step in zero2hf.sweep(run.folder, strip=True, **RAW).steps)
+    result = zero2hf.sweep(run.save(4).folder, strip=True, **RAW)
+    assert [step.step for step in result.steps if step.stripped] == [1]
+
+
+@pytest.mark.parametrize("linked", [".", "global_step1", "global_step1/*.pt"])
+def test_strip_follows_no_link_into_another_run(run, tmp_path, linked):
+    ours, theirs = run.save(1, 2, 3).step(1), tmp_path / "other" / "checkpoint-1"
+    shutil.copytree(ours, theirs)
+    for path in [ours] if linked == "." else list(ours.glob(linked)):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        path.symlink_to(theirs / path.relative_to(ours))
+    before = snapshot(theirs / "global_step1")
+    result = zero2hf.sweep(run.folder, strip=True, **RAW)
+    assert result.ok and not any(step.stripped for step in result.steps)
+    assert snapshot(theirs / "global_step1") == before
+
+
+def test_the_work_of_stripping_grows_as_the_steps_do(run):
+    def calls_for(number):
+        folder = run.folder.with_name(f"run{number}")
+        for step in range(1, number + 1):
+            shutil.copytree(run.step(4), folder / f"checkpoint-{step}")
+        with cProfile.Profile() as profile:
+            result = zero2hf.sweep(folder, strip=True, num_proc=1, dry_run=True, **RAW)
+        assert sum(step.stripped for step in result.steps) == number - 2
+        return sum(entry.callcount for entry in profile.getstats())
+
+    run.save(4)
+    calls_for(3)  # the first use imports
+    few, more, most = map(calls_for, (4, 24, 44))
+    assert most - more < 1.05 * (more - few)
+
+
+def test_a_sweep_of_one_step_keeps_that_steps_age(run):
+    os.utime(run.save(1).step(1), (1000, 1000))
+    assert zero2hf.sweep(run.step(1), **RAW).ok
+    assert run.step(1).stat().st_mtime == 1000
+    run.assert_exported(1)
+
+
+def test_nothing_is_put_among_accelerates_automatic_checkpoints(run):
+    """With `total_limit`, and in `load_state`, it fails on any entry that has no number."""
+    checkpoints = run.folder / "checkpoints"
+    for number in (1, 2):
+        step = checkpoints / f"checkpoint_{number}"
+        shutil.copytree(run.save(number).step(number) / f"global_step{number}", step / "pytorch_model")
+        (step / "latest").write_text("pytorch_model")
+        shutil.rmtree(run.step(number))
+    for folder in (checkpoints, run.folder, checkpoints / "checkpoint_2"):
+        assert zero2hf.sweep(folder, then="true", **RAW).ok
+    assert sorted(os.listdir(checkpoints)) == ["checkpoint_1", "checkpoint_2"]
+    run.assert_exported(2, run.folder / "hf/checkpoint_2")
+    run.assert_exported(2, checkpoints / "checkpoint_2/hf")
+
+
+@pytest.mark.parametrize("name", ["x{step}", "a\tb\nc", "-r [1]*", "$(false) '\"", os.fsdecode(b"caf\xe9"), "~", "hf"])
+def test_odd_folder_names(run, tmp_path, monkeypatch, capsys, name):
+    run.folder = tmp_path / name / name
+    run.save(1, 2, 3)
+    monkeypatch.chdir(run.folder.parent)
+    words = ("--output=models/{step}", "--then=cp -rT {output} published", "--strip", *RAW_FLAGS)
+    status, script, _ = run_cli(capsys, "slurm", "submit", f"./{name}", "--print", *words)
+    assert status == 0
+    assert (
+        subprocess.run(["sh"], input=os.fsencode(script), env=os.environ | {"PYTHONPATH": str(REPOSITORY)}).returncode
+        == 0
+    )
+    for folder in ("models/3", "published"):
+        run.assert_exported(3, shutil.move(folder, tmp_path / folder.replace("/", "")))
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
         (["--output=one"], "same folder for every step"),
         (["--output={epoch}"], "unknown field {epoch}"),
+        (["--output=s3://bucket/{step}"], "is a URL"),
         (["--last=0"], "--last cannot be 0"),
         (["--interval=0"], "--interval cannot be 0"),
         (["--then=echo 'a"], "cannot be split"),
