@@ -66,8 +66,9 @@ def purge(step):
         path.unlink()
 
 
-def remove_ranks_folder(step):
-    shutil.rmtree(max(step.rglob("*_*.pt"), key=lambda path: len(path.parts)).parent)
+def remove_folders(step):
+    for folder in {path.parent for pattern in ("*_states.pt", "model_optim_rng.pt") for path in step.rglob(pattern)}:
+        shutil.rmtree(folder)
 
 
 def forbid(step):
@@ -79,7 +80,7 @@ def forbid_inside(step):
         path.chmod(0)
 
 
-@pytest.mark.parametrize("mishap", [truncate, dangle, unmount, purge, remove_ranks_folder, forbid, forbid_inside])
+@pytest.mark.parametrize("mishap", [truncate, dangle, unmount, purge, remove_folders, forbid, forbid_inside])
 def test_a_newest_step_that_cannot_be_read_fails(steps, mishap, out):
     mishap(steps[-1])
     run = steps[0].parent
@@ -89,7 +90,7 @@ def test_a_newest_step_that_cannot_be_read_fails(steps, mishap, out):
         assert not out.exists()
 
 
-@pytest.mark.parametrize("mishap", [purge, remove_ranks_folder])
+@pytest.mark.parametrize("mishap", [purge, remove_folders])
 def test_purged_steps_and_exports_in_the_run_do_no_harm(steps, mishap, out):
     run = steps[0].parent
     mishap(steps[0])

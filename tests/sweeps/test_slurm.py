@@ -64,8 +64,20 @@ def followed(corpus_root):
         for ending in ("FAILED", "CANCELLED"):  # these submit their own
             trainings.start(ending, "-n4", first=" ".join(map(str, submit)))
         trainings.start("COMPLETED", "--hold")
-        options = ("--after", trainings.ids["COMPLETED"], "-J", "two words", "--mem-per-cpu=1G", "--json")
+        # Alone, a dependency that is met already would let the sweep start before training.
+        met = f"--dependency=after:{trainings.ids['FAILED']}"
+        options = (
+            "--after",
+            trainings.ids["COMPLETED"] + ";test",
+            met,
+            "-J",
+            "two words",
+            "--mem-per-cpu=1G",
+            "--json",
+        )
         answer = cluster.run(*submit, *options, cwd=trainings.runs["COMPLETED"].folder.parent).stdout
+        cluster.wait_until(lambda: trainings.followers("FAILED"))
+        assert cluster.jobs()[json.loads(answer)["job_id"]]["state"] == "PENDING"
         cluster.run("scontrol", "release", trainings.ids["COMPLETED"])
         trainings.cancel()
         trainings.wait(*ENDINGS)
@@ -80,6 +92,22 @@ def test_a_follow_up_job_converts(followed, ending):
 def test_other_options_reach_sbatch(followed):
     trainings, answer = followed
     assert trainings.cluster.jobs()[answer["job_id"]]["name"] == "two words"
+
+
+def test_the_job_waits_for_the_users_dependency_too_and_converts_a_final_model(followed, corpus_root):
+    cluster = followed[0].cluster
+    run = Run(corpus_root, cluster.folder("final") / "run")
+    run.save_final(3)
+    folder = cluster.hand_over(run.folder.parent)
+    training, other = (cluster.submit("true", *options, cwd=folder) for options in ((), ("--hold",)))
+    words = ("slurm", "submit", "run", "--after", f"{training};test", "-d", f"afterok:{other}", "--json", *RAW_FLAGS)
+    job = json.loads(cluster.run(cluster.zero2hf, *words, cwd=folder).stdout)["job_id"]
+    cluster.wait_until(lambda: cluster.jobs()[training]["state"] == "COMPLETED")
+    assert f"afterok:{other}(unfulfilled)" in cluster.run("squeue", "-h", "-j", job, "-o", "%E").stdout
+    cluster.run("scontrol", "release", other)
+    cluster.wait_until(lambda: cluster.jobs()[job]["state"] in OVER)
+    assert cluster.jobs()[job]["state"] == "COMPLETED"
+    run.assert_exported(3, run.folder / "hf/global_step3")
 
 
 def test_a_refusal_by_sbatch_is_an_error(followed):
@@ -164,10 +192,25 @@ def test_print_shows_a_job_that_follows_this_one(capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("SLURM_JOB_ID", "12")
     arguments = ("--then", "echo {output}", "--import", "mine", "--time", "10", "--strip", "--print")
     status, script, _ = run_cli(capsys, "slurm", "submit", tmp_path, *arguments)
-    assert status == 0 and "#SBATCH --dependency=afterany:12\n#SBATCH --time 10\n" in script
+    assert status == 0 and "#SBATCH --dependency=afterany:12 --time 10\n" in script
     assert script.endswith(f" sweep {tmp_path} --strip '--then=echo {{output}}' --import=mine\n")
 
 
-@pytest.mark.parametrize("wrong", ["--after=soon", "--dtype=int4", "--output=one", "--last=0", "second", "-Ja\nb"])
+@pytest.mark.parametrize("spelling", ["-d afterok:7", "-dafterok:7", "--dependency afterok:7", "--depend=afterok:7"])
+def test_the_users_dependency_is_added_to_ours(capsys, spelling):
+    script = run_cli(capsys, "slurm", "submit", "run", "--print", "--after=12", *spelling.split())[1]
+    assert script.count("afterok") == 1 and "#SBATCH --dependency=afterany:12,afterok:7\n" in script
+
+
+def test_a_job_on_another_cluster_is_followed_there(capsys, monkeypatch):
+    monkeypatch.setenv("PATH", "")  # no scontrol tells that there is only one
+    script = run_cli(capsys, "slurm", "submit", "run", "--print", "--after=12;c1")[1]
+    assert "#SBATCH --dependency=afterany:12 --clusters=c1\n" in script
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    ["--after=soon", "--output=s3://bucket/{step}", "--dtype=int4", "--output=one", "--last=0", "second", "-Ja\nb"],
+)
 def test_wrong_usage_is_refused_at_submission(capsys, wrong):
     assert run_cli(capsys, "slurm", "submit", "run", "--print", wrong)[0] == 2

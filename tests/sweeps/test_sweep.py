@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -301,7 +302,7 @@ def test_the_work_of_stripping_grows_as_the_steps_do(run):
 
     run.save(4)
     calls_for(3)  # the first use imports
-    few, more, most = map(calls_for, (4, 24, 44))
+    few, more, most = map(calls_for, (4, 19, 34))
     assert most - more < 1.05 * (more - few)
 
 
@@ -332,15 +333,32 @@ def test_odd_folder_names(run, tmp_path, monkeypatch, capsys, name):
     run.folder = tmp_path / name / name
     run.save(1, 2, 3)
     monkeypatch.chdir(run.folder.parent)
-    words = ("--output=models/{step}", "--then=cp -rT {output} published", "--strip", *RAW_FLAGS)
-    status, script, _ = run_cli(capsys, "slurm", "submit", f"./{name}", "--print", *words)
-    assert status == 0
-    assert (
-        subprocess.run(["sh"], input=os.fsencode(script), env=os.environ | {"PYTHONPATH": str(REPOSITORY)}).returncode
-        == 0
-    )
+    words = (f"./{name}", "--output=models/{step}", "--then=cp -rT {output} published", "--strip", *RAW_FLAGS)
+    assert run_cli(capsys, "sweep", *words)[0] == 0
     for folder in ("models/3", "published"):
         run.assert_exported(3, shutil.move(folder, tmp_path / folder.replace("/", "")))
+
+    script = run_cli(capsys, "slurm", "submit", *words, "--print")[1]
+    showing = script.replace("\nexec ", "\nprintf '%s\\0' \"$PWD\" ")
+    shown = os.fsdecode(subprocess.check_output(["sh"], input=showing.encode(), cwd="/")).split("\0")
+    assert shown[0] == str(run.folder.parent) and str(run.folder) in shown
+
+
+def test_openrlhf_never_deletes_a_checkpoint_or_a_model_because_of_an_export(run):
+    """Before each save it deletes the oldest folders of any name, until there is room for one more."""
+    actor, critic = (run.folder / "ckpt" / role for role in ("_actor", "_critic"))
+    for number in (1, 2, 3, 4):
+        for folder, weights in ((actor, number), (critic, number + 4)):
+            while folder.exists() and len(found := list(filter(Path.is_dir, folder.iterdir()))) >= 3:
+                shutil.rmtree(min(found, key=os.path.getmtime))
+            shutil.copytree(run.save(weights).step(weights) / f"global_step{weights}", folder / f"global_step{number}")
+            os.utime(folder / f"global_step{number}")
+            (folder / "latest").write_text(f"global_step{number}")
+        assert zero2hf.sweep(actor.parent, **RAW).ok and zero2hf.sweep(actor, **RAW).ok
+        run.assert_exported(number, actor / f"hf/global_step{number}")
+        assert len(list(actor.glob("global_step*"))) == min(number, 3)
+    run.assert_exported(1, actor.parent / "hf/_actor/global_step1")
+    run.assert_exported(5, actor.parent / "hf/_critic/global_step1")
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,10 @@ class Location:
         run = self.step_folder.parent
         return run.parent if self.trainer.owns_run_folder else run
 
+    @property
+    def _owns_folder_of_tags(self) -> bool:
+        return self.trainer.owns_run_folder and not self.trainer.levels_up
+
     def _for_this_model(self, folder: Path) -> Path:
         return folder / self.tag.name if self.siblings else folder
 
@@ -68,11 +72,15 @@ class Location:
         """Where the export goes unless the user says. It outlives the step, except where the trainer expects it."""
         if self.trainer.model_output and not self.siblings:
             return self.step_folder / self.trainer.model_output
+        if self._owns_folder_of_tags:  # its neighbour, such as a critic's, has the same tags
+            return self.home / DEFAULT_OUTPUT / self.tag.parent.name / self.tag.name
         return self._for_this_model(self.home / DEFAULT_OUTPUT / self.step_folder.name)
 
     @property
     def output_in_step(self) -> Path | None:
         """Where the default output is also found, by hard links."""
+        if self._owns_folder_of_tags:
+            return self.tag.parent / DEFAULT_OUTPUT / self.tag.name
         if not self.trainer.levels_up or self.default_output.is_relative_to(self.step_folder):
             return None
         return self._for_this_model(self.step_folder / DEFAULT_OUTPUT)

@@ -178,6 +178,13 @@ def keeping_its_age(folder: Path) -> Iterator[None]:
                 os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
+def make_oldest(folder: Path) -> None:
+    """Date `folder` before everything that lies beside it."""
+    with writing(folder):
+        oldest = min(entry.stat(follow_symlinks=False).st_mtime for entry in os.scandir(folder.parent))
+        os.utime(folder, (oldest - 1, oldest - 1))
+
+
 def clear_leftovers(folder: Path) -> None:
     """Remove what a killed run left, unless that run is in fact alive or the folder is not ours to change."""
     if os.path.lexists(folder / STAGING_NAME) or os.path.lexists(folder / LOCK_NAME):

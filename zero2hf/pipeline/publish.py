@@ -26,6 +26,7 @@ from zero2hf.filesystems.local import (
     clear_leftovers,
     hard_link,
     keeping_its_age,
+    make_oldest,
     move_folder,
     nearest_existing,
     require_space,
@@ -228,4 +229,7 @@ class Publisher(ExitStack):
         self._require_source_unchanged()
         if all(map(lexists, self._side_files)):  # or its deletion has begun
             with uninterrupted(), keeping_its_age(self._step):
-                move_folder(made, root, self._step)
+                is_inside = root.is_relative_to(self._step)
+                move_folder(made, root, self._step if is_inside else self._step.parent)
+                if not is_inside:  # the trainer takes it for a step, and must delete it before any real one
+                    make_oldest(root.parent)

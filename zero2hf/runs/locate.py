@@ -11,6 +11,7 @@ from zero2hf.filesystems.base import is_local
 from zero2hf.filesystems.files import (
     PathLike,
     absolute,
+    children_of,
     is_dir,
     is_link,
     is_plain_name,
@@ -69,8 +70,9 @@ def nothing_in(folder: Path) -> CheckpointError:
 def lost_ranks(location: Location) -> CheckpointError:
     """Why a step without a format cannot be read."""
     step = location.step_folder
-    for folder in filter(is_forbidden, (step, tag_parent(step), location.tag)):
-        return CheckpointError(f"{folder} cannot be read. Check its permissions, or point at an older step.")
+    inside = [] if is_forbidden(step) else children_of(step)
+    if forbidden := next(filter(is_forbidden, (step, *inside, location.tag)), None):
+        return CheckpointError(f"{forbidden} cannot be read. Check its permissions, or point at an older step.")
     return CheckpointError(
         explain_weights(step)
         or f"{step} has lost its rank files: they were deleted, or lie on a disk that this node lacks. "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -123,14 +123,14 @@ def _names_give_order(steps: Sequence[Location]) -> bool:
 
 
 def _sort_by_content(series: list[Location]) -> None:
-    """Of a step with neither ranks nor a number, only its time can tell."""
+    """Of a step with neither ranks nor a number, only the time of its marker can tell."""
 
     def position(step: Location) -> float:
-        if step.format or step_number(step) is not None:
+        if step.format or step_number(step) is not None or not step.trainer.finished:
             return _stored_step(step)
         return math.inf if saved_at(step) >= max(map(saved_at, series)) else -1
 
-    series.sort(key=position)
+    series[:] = sorted(series, key=position)
 
 
 def _insert_final_model(series: list[Location], final: Location) -> None:
@@ -195,23 +195,46 @@ def is_forbidden(path: Path) -> bool:
     return is_dir(path) and not is_readable(path)
 
 
-def _without_ranks(folder: Path) -> Location | None:
-    """The step that `folder` is or points at, if it shows signs of one but no rank file can be reached."""
-    if is_forbidden(folder) or not exists(folder):
-        is_step = _number_in(folder.name) is not None or _UNNUMBERED_STEP.search(folder.name)
-        return Location(folder, PLAIN, None) if is_step else None
+def entries_in(tag: Path, depth: int = 4) -> Iterator[Path]:
+    """All in a save but its readable folders, so dangling links too."""
+    for path in children_of(tag):
+        if depth and is_dir(path) and is_readable(path):
+            yield from entries_in(path, depth - 1)
+        else:
+            yield path
+
+
+def _readable_tags(folder: Path) -> list[Location]:
+    """The saves in `folder`. A purge may leave the ranks' folders, which alone make no save."""
+    tags = [] if is_forbidden(tag_parent(folder)) else tags_in(folder)
+    return [save if any(entries_in(save.tag)) else replace(save, format=None) for save in tags]
+
+
+def _lost_tag(folder: Path) -> Location | None:
+    """The tag that a pointer in `folder` names, if there is no save at it."""
     with suppress(CheckpointError):
         if (pointer := pointer_in(tag_parent(folder))) and is_plain_name(pointer[1]):
             tag = tag_parent(folder) / pointer[1]
-            is_there = location_at(tag) or (is_readable(tag) and tags_in(tag))
-            return None if is_there else Location(tag, trainer_of(tag), None)
-    if is_forbidden(tag_parent(folder)):
-        return Location(folder, PLAIN, None)
-    if tags_in(folder) or exists(folder / manifest.NAME):
+            if not location_at(tag) and not (is_readable(tag) and tags_in(tag)):
+                return Location(tag, trainer_of(tag), None)
+    return None
+
+
+def _without_ranks(folder: Path) -> Location | None:
+    """The step that `folder` is or points at, if it shows signs of one but no rank file can be reached."""
+    is_named_as_step = _number_in(folder.name) is not None or _UNNUMBERED_STEP.search(folder.name)
+    out_of_reach = Location(folder, PLAIN, None) if is_named_as_step else None
+    if is_forbidden(folder) or not exists(folder):
+        return out_of_reach
+    if lost := _lost_tag(folder):
+        return lost
+    if _readable_tags(folder) or exists(folder / manifest.NAME):
         return None
     if re.fullmatch(r"checkpoint-\d+", folder.name):
         return Location(folder / "global_step", HUGGING_FACE, None)
-    return Location(folder / M4_STATE / "pytorch_model", M4, None) if exists(folder / "finished-saving") else None
+    if exists(folder / "finished-saving"):
+        return Location(folder / M4_STATE / "pytorch_model", M4, None)
+    return out_of_reach if any(map(is_forbidden, children_of(folder))) else None
 
 
 def _is_superseded(save: Location, beside: Sequence[Location]) -> bool:
@@ -222,7 +245,7 @@ def _is_superseded(save: Location, beside: Sequence[Location]) -> bool:
 
 
 def _saves_under(folder: Path, depth: int) -> list[Location]:
-    tags = [] if is_forbidden(tag_parent(folder)) else tags_in(folder)
+    tags = _readable_tags(folder)
     found = [save for save in tags if not _is_superseded(save, tags)]
     taken = {tag_parent(folder), *(save.tag for save in tags)}
     for child in children_of(folder) if depth else ():
@@ -259,7 +282,7 @@ def _without_purged(series: list[Location], with_ranks: Sequence[Location]) -> l
 def steps_of_run(folder: Path, depth: int = _RUN_DEPTH) -> list[Location]:
     """Every save under `folder`, series by series and oldest first. One whose ranks are out of reach has no format."""
     found = _saves_under(folder, depth)
-    if found and (lost := _without_ranks(folder)):
+    if found and (lost := _lost_tag(folder)):
         found.append(lost)
     distinct = list({step.tag: step for step in found}.values())
     with_ranks = [step for step in distinct if step.format]

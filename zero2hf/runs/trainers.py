@@ -94,6 +94,7 @@ _OPENRLHF = Trainer(
     config=("../{tag}_hf", "../../{tag}_hf", ".", ".."),
     adapter=("../{tag}_hf", "../../{tag}_hf", ".", ".."),
     extras=("score.*", "value_head.*"),
+    owns_run_folder=True,  # it counts every folder there against `max_ckpt_num`, and deletes the oldest
 )
 PLAIN = Trainer("DeepSpeed", levels_up=0, config=(".", ".."), adapter=(".", ".."))
 

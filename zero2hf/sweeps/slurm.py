@@ -20,6 +20,7 @@ from zero2hf.text import flag_of
 
 _DEFAULTS = ("--job-name=zero2hf", "--output=zero2hf-%j.out", "--nodes=1", "--ntasks=1", "--cpus-per-task=4")
 _MEMORY = "--mem=8G"
+_RAW_BYTE = re.compile("[\udc80-\udcff]")
 _OF_A_RANK = re.compile(
     r"((LOCAL|GROUP|ROLE|CROSS|NODE)_)?(RANK|WORLD_SIZE)|(LOCAL|CROSS)_SIZE|MASTER_(ADDR|PORT)"
     r"|(TORCHELASTIC|ACCELERATE)_.*"
@@ -67,10 +68,17 @@ def with_dependency(words: Sequence[str], after: str | None) -> list[str]:
     dependencies, others = _split_dependencies(words)
     if any("?" in each for each in dependencies):
         raise UsageError("SLURM cannot combine a --dependency that has '?' with waiting for training. Use ',' in it.")
-    if job[2] and not any(re.match(r"-M|--clusters?(=|$)", word) for word in others) and not _has_one_cluster():
-        others.append(f"--clusters={job[2]}")  # a job's number means nothing on another cluster
-    # afterok would wait for ever behind a failure.
-    return [f"--dependency={','.join([f'afterany:{job[1]}', *dependencies])}", *others]
+    number, cluster = job.groups()
+    names_cluster = any(re.match(r"-M|--clusters?(=|$)", word) for word in others)
+    if cluster and not names_cluster and not _has_one_cluster():
+        others.append(f"--clusters={cluster}")  # a job's number means nothing on another cluster
+    dependencies.insert(0, f"afterany:{number}")  # afterok would wait for ever behind a failure
+    return [f"--dependency={','.join(dependencies)}", *others]
+
+
+def _for_shell(*words: str) -> str:
+    """Quoted words. A name's bytes that are not UTF-8 are spelled out, so that the script can be printed."""
+    return _RAW_BYTE.sub(lambda byte: f"""'"$(printf '\\{os.fsencode(byte[0])[0]:o}')"'""", shlex.join(words))
 
 
 def job_script(command: Sequence[str], sbatch_options: Sequence[str]) -> str:
@@ -80,7 +88,7 @@ def job_script(command: Sequence[str], sbatch_options: Sequence[str]) -> str:
     if sbatch_options:
         directives.append(shlex.join(sbatch_options))
     lines = ["#!/bin/sh", *(f"#SBATCH {directive}" for directive in directives)]
-    return "\n".join([*lines, f"cd {shlex.quote(os.getcwd())} || exit", f"exec {shlex.join(command)}", ""])
+    return "\n".join([*lines, f"cd {_for_shell(os.getcwd())} || exit", f"exec {_for_shell(*command)}", ""])
 
 
 def _sbatch(script: str, sbatch_options: Sequence[str]) -> str:
@@ -102,6 +110,8 @@ def _sbatch(script: str, sbatch_options: Sequence[str]) -> str:
 
 @dataclass(frozen=True)
 class Submission:
+    """What `slurm submit` did."""
+
     job_id: str | None
     """`None` if the script was only printed."""
     after: str | None
@@ -120,7 +130,8 @@ def submit_sweep(
 ) -> Submission:
     """Queue `zero2hf sweep` with `options`, which are checked now and not when training is over."""
     command = [sys.executable, "-m", "zero2hf", "sweep", str(absolute(run_dir)), *_as_words(options)]
-    SweepOptions.parse(options.pop("output"), options.pop("then"), options.pop("strip"), options.pop("last"), options)
+    output, then, strip, last = map(options.pop, ("output", "then", "strip", "last"))
+    SweepOptions.parse(output, then, strip, last, options)
     after = os.environ.get("SLURM_JOB_ID") if after is None else after
     words = with_dependency(sbatch_options, after)
     script = job_script(command, words)

@@ -11,9 +11,9 @@ from typing import Literal
 
 from zero2hf.core.location import Location
 from zero2hf.errors import CheckpointError
-from zero2hf.filesystems.files import children_of, exists, files_in, is_dir, list_folder, modified_ns, stat_of
+from zero2hf.filesystems.files import exists, list_folder, modified_ns, stat_of
 from zero2hf.formats import source_class
-from zero2hf.runs.steps import step_number
+from zero2hf.runs.steps import entries_in, step_number
 from zero2hf.sweeps.options import SweepOptions, fill
 
 _QUIET_SECONDS = 600  # the longest pause in the writing of a save
@@ -22,6 +22,8 @@ _WORDS = {"dry run": "would be converted", "saving": "still being saved", "delet
 
 @dataclass(frozen=True)
 class Step:
+    """One model's save, in the folder that is being swept."""
+
     run: Path
     location: Location
 
@@ -75,8 +77,8 @@ class StepSnapshot:
     def of(step: Step) -> StepSnapshot:
         saved, beside, location = {}, [], step.location
         with suppress(CheckpointError):  # it is being deleted
-            for path in (*children_of(location.tag), *files_in(location.tag)):
-                if not is_dir(path) and (status := stat_of(path) or stat_of(path, follow_links=False)):
+            for path in entries_in(location.tag):
+                if status := stat_of(path) or stat_of(path, follow_links=False):
                     saved[path] = status.st_size, status.st_mtime_ns
             # In a run's own folder, other steps come and go.
             beside = [] if location.step_folder == step.run else list_folder(location.step_folder)
