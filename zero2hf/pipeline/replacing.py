@@ -95,10 +95,13 @@ class ReplacementRule:
         return real_path(path) in self._inputs or any(entry.is_relative_to(self._step) for entry in link_chain(path))
 
     def _require_own_subfolders(self, folder: Folder) -> None:
-        if real_path(self._root).is_relative_to(self._step):  # the user has chosen to write there
+        root = real_path(self._root)
+        if root.is_relative_to(self._step):  # the user has chosen to write there
             return
-        for subfolder in {(folder.path / name).parent for name in folder.files}:
-            if subfolder.is_relative_to(self._root) and real_path(subfolder).is_relative_to(self._step):
+        subfolders = {(folder.path / name).parent for name in folder.files}
+        for subfolder in (each for each in subfolders if each.is_relative_to(self._root)):
+            real = real_path(subfolder)
+            if real.is_relative_to(self._step) and real != root / subfolder.relative_to(self._root):
                 raise OutputError(f"{subfolder} is a link into the checkpoint. Remove it, or choose another folder.")
 
     def _was_changed(self, folder: Path, name: str, previous: Manifest | None) -> bool:
