@@ -39,7 +39,7 @@ def imported_by(*words):
 
 def test_help_imports_no_command():
     modules = imported_by("--help")
-    assert "zero2hf.cli.convert" in modules and not modules & {"numpy", "zero2hf.api", "zero2hf.pipeline"}
+    assert "zero2hf.cli.parser" in modules and not modules & {"numpy", "zero2hf.api", "zero2hf.pipeline"}
 
 
 @pytest.mark.parametrize("name", ["z2-bf16-w2", "z3-bf16-w2"])
