@@ -216,4 +216,4 @@ def run_all(root, names):
 
 
 if __name__ == "__main__":
-    run_ranks(run_all, 2, Path(sys.argv[1]).resolve(), sys.argv[2:] or list(SCENARIOS))
+    run_ranks(run_all, 2, Path(sys.argv[1]).resolve(), sys.argv[2:] or list(SCENARIOS), timeout=900)
