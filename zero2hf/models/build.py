@@ -19,6 +19,7 @@ from zero2hf.libraries.skeleton import Skeleton
 from zero2hf.libraries.transformers import config as config_edits
 from zero2hf.libraries.transformers.special_tokens import aligned_configs
 from zero2hf.models import adapter_base, raw
+from zero2hf.models.adapter_names import unwrapped
 from zero2hf.models.composite import build_parts
 from zero2hf.models.hints import Hints
 from zero2hf.models.matching import submodule
@@ -32,7 +33,6 @@ from zero2hf.models.matching.unchecked import complete_unchecked
 from zero2hf.models.model_folders import Base, ModelFolders
 from zero2hf.models.peft.adapter_set import AdapterSet, beside_model, holds_changed_base, require_repeatable
 from zero2hf.models.peft.adapters import AdapterParts, base_name
-from zero2hf.models.peft.names import unwrapped
 from zero2hf.models.peft.replication import replicated_config, replicated_layers
 from zero2hf.models.training_names import SplitWeights, TrainingNames, clean_names
 from zero2hf.notes import Notes

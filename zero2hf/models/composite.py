@@ -16,8 +16,8 @@ from zero2hf.libraries.diffusers.library import LIBRARY as DIFFUSERS
 from zero2hf.libraries.diffusers.lora import is_for_diffusers, saved_lora_config
 from zero2hf.libraries.skeleton import Skeleton
 from zero2hf.models import hub
+from zero2hf.models.adapter_names import unwrapped
 from zero2hf.models.hints import Hints
-from zero2hf.models.peft.names import unwrapped
 from zero2hf.models.sentence_models import SentenceModelBuilder, find_modules_folder
 from zero2hf.models.training_names import TrainingNames, clean_names
 from zero2hf.notes import Notes

@@ -9,8 +9,8 @@ from functools import cached_property
 
 from zero2hf.core.checkpoint import Role, Weight, Weights, without_wrappers
 from zero2hf.errors import CheckpointError
-from zero2hf.models.peft import names as peft_names
-from zero2hf.models.peft.names import MODULES_TO_SAVE, PROMPT_ENCODER, AdapterName
+from zero2hf.models import adapter_names
+from zero2hf.models.adapter_names import MODULES_TO_SAVE, PROMPT_ENCODER, AdapterName
 from zero2hf.tensors import LazyTensor
 
 # What bitsandbytes, GPTQ and AWQ keep beside, or in place of, a packed weight.
@@ -88,7 +88,7 @@ class SplitWeights:
 
 
 def _with_usual_wrappers(weights: Weights) -> Weights:
-    names = peft_names.usual_wrappers(weights)
+    names = adapter_names.usual_wrappers(weights)
     if all(old == new for old, new in names.items()):
         return weights
     return {
@@ -102,11 +102,13 @@ class TrainingNames:
     def __init__(self, weights: Weights, method_prefixes: Collection[str] = ()) -> None:
         self.weights = _with_usual_wrappers(weights)
         self._packed = packed_names(self.weights)
-        self.parsed = peft_names.parse_names(self.weights, method_prefixes)
+        self.parsed = adapter_names.parse_names(self.weights, method_prefixes)
 
     def evidence(self) -> Weights:
         """The base model's names that the checkpoint vouches for, with those that an adapter implies."""
-        names = {peft_names.unwrapped(name): weight for name, weight in self.weights.items() if name not in self.parsed}
+        names = {
+            adapter_names.unwrapped(name): weight for name, weight in self.weights.items() if name not in self.parsed
+        }
         for name, parsed in self.parsed.items():
             leaf = parsed.rest if parsed.attribute == MODULES_TO_SAVE else ".weight"
             if parsed.attribute != PROMPT_ENCODER and (self.weights[name].role is Role.TRAINED):
@@ -131,10 +133,10 @@ class TrainingNames:
             elif not name.startswith(prefix):
                 result.outside[name] = weight
             elif name in self._packed:
-                result.packed.add(peft_names.unwrapped(inner))
+                result.packed.add(adapter_names.unwrapped(inner))
             else:
-                plain = inner if in_model(inner) else peft_names.unwrapped(inner)
-                tied_to = weight.tied_to and peft_names.unwrapped(weight.tied_to.removeprefix(prefix))
+                plain = inner if in_model(inner) else adapter_names.unwrapped(inner)
+                tied_to = weight.tied_to and adapter_names.unwrapped(weight.tied_to.removeprefix(prefix))
                 if plain not in result.base or result.base[plain].tensor is None:
                     result.base[plain], result.wrapped[plain] = replace(weight, tied_to=tied_to), inner
         return result

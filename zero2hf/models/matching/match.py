@@ -9,8 +9,8 @@ from itertools import permutations
 from zero2hf.core.checkpoint import Role
 from zero2hf.errors import ModelError
 from zero2hf.libraries.skeleton import Skeleton
+from zero2hf.models.adapter_names import MODULES_TO_SAVE
 from zero2hf.models.matching.prefix import layer_pattern
-from zero2hf.models.peft.names import MODULES_TO_SAVE
 from zero2hf.models.training_names import SplitWeights
 from zero2hf.tensors import LazyTensor, Shape
 from zero2hf.text import some

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from zero2hf.core.checkpoint import Role, Weight
 from zero2hf.core.location import Trainer
 from zero2hf.errors import ModelError
-from zero2hf.models.peft.names import PEFT_PREFIX
+from zero2hf.models.adapter_names import PEFT_PREFIX
 
 _DEEPEST = 6
 

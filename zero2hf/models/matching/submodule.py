@@ -10,9 +10,9 @@ from zero2hf.core.checkpoint import Role, Weights
 from zero2hf.core.location import Trainer
 from zero2hf.core.model import Document
 from zero2hf.libraries.transformers.config import text_sections
+from zero2hf.models.adapter_names import MODULES_TO_SAVE, PEFT_PREFIX, AdapterName
 from zero2hf.models.matching.match import Fit
 from zero2hf.models.matching.prefix import peft_wrappers, usual_prefix
-from zero2hf.models.peft.names import MODULES_TO_SAVE, PEFT_PREFIX, AdapterName
 from zero2hf.models.training_names import TrainingNames
 
 

@@ -10,12 +10,12 @@ from zero2hf.core.location import Location
 from zero2hf.core.model import Adapter, Document
 from zero2hf.errors import ModelError
 from zero2hf.filesystems.files import exists, is_plain_name
+from zero2hf.models.adapter_names import DEFAULT, PEFT_PREFIX, parse_names
 from zero2hf.models.hints import Hints
 from zero2hf.models.peft.adapters import AdapterParts, adapter_tensors, gather_adapter, is_method_key, method_prefix
 from zero2hf.models.peft.checks import check_against_peft, check_by_names
-from zero2hf.models.peft.configs import CONFIG_NAME, DEFAULT, LORA_FAMILY, AdapterConfig, find_adapter_configs
+from zero2hf.models.peft.configs import CONFIG_NAME, LORA_FAMILY, AdapterConfig, find_adapter_configs
 from zero2hf.models.peft.merging import require_mergeable
-from zero2hf.models.peft.names import PEFT_PREFIX, parse_names
 from zero2hf.models.training_names import SplitWeights, TrainingNames
 from zero2hf.notes import Notes
 from zero2hf.options import ModelOptions

@@ -10,8 +10,7 @@ from typing import Any
 from zero2hf.core.checkpoint import Role, Weight
 from zero2hf.core.model import Tensors
 from zero2hf.errors import ModelError
-from zero2hf.models.peft.configs import LORA_FAMILY, AdapterConfig
-from zero2hf.models.peft.names import (
+from zero2hf.models.adapter_names import (
     MODULES_TO_SAVE,
     PEFT_PREFIX,
     PROMPT_ENCODER,
@@ -20,6 +19,7 @@ from zero2hf.models.peft.names import (
     has_attribute,
     unwrapped,
 )
+from zero2hf.models.peft.configs import LORA_FAMILY, AdapterConfig
 from zero2hf.models.training_names import SplitWeights
 from zero2hf.tensors import FLOAT32, DType, LazyTensor, take
 

@@ -6,8 +6,8 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from zero2hf.errors import ModelError
+from zero2hf.models.adapter_names import MODULES_TO_SAVE
 from zero2hf.models.peft.adapters import FACTOR, AdapterParts, base_name, is_method_key
-from zero2hf.models.peft.names import MODULES_TO_SAVE
 
 if TYPE_CHECKING:
     from zero2hf.libraries.skeleton import Skeleton

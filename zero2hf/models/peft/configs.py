@@ -12,10 +12,10 @@ from zero2hf.containers.hf_weights import ADAPTER_ENTRIES, find_entry, read_weig
 from zero2hf.core.location import Location
 from zero2hf.errors import ModelError
 from zero2hf.filesystems.files import absolute, exists, is_dir, is_file, list_folder, read_json
+from zero2hf.models.adapter_names import DEFAULT as DEFAULT
 from zero2hf.tensors import LazyTensor
 
 CONFIG_NAME = "adapter_config.json"
-DEFAULT = "default"
 # Every other initialisation (PiSSA, OLoRA, LoftQ, CorDA and more) also rewrites the base weights.
 _LEAVE_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 _REPEATABLE = ("pissa", "olora")

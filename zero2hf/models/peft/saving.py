@@ -16,8 +16,8 @@ import torch
 from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING, PEFT_TYPE_TO_TUNER_MAPPING
 from peft.tuners.tuners_utils import BaseTunerLayer
 
-from zero2hf.models.peft.configs import DEFAULT, AdapterConfig
-from zero2hf.models.peft.names import PEFT_PREFIX, TUNER_PREFIX, AdapterName
+from zero2hf.models.adapter_names import DEFAULT, PEFT_PREFIX, TUNER_PREFIX, AdapterName
+from zero2hf.models.peft.configs import AdapterConfig
 from zero2hf.tensors import FLOAT32, Computed, DType, LazyTensor
 
 

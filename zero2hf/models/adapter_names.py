@@ -6,10 +6,9 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
-from zero2hf.models.peft.configs import DEFAULT
-
 PEFT_PREFIX = "base_model.model."
 TUNER_PREFIX = "base_model."  # of what all layers share, such as VeRA's projections
+DEFAULT = "default"  # the name of an adapter that was given none
 PROMPT_ENCODER = "prompt_encoder"
 MODULES_TO_SAVE = "modules_to_save"
 
