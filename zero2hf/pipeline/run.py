@@ -26,7 +26,7 @@ Guard = Callable[[Location], None]
 
 
 def _require_no_other_kind(target: Target[Any]) -> None:
-    if target.is_exclusive:
+    if target.is_exclusive and exists(target.folder):
         signs = [sign for other in target_classes() if other.signs != target.signs for sign in other.signs]
         if found := matching(target.folder, signs):
             raise OutputError(f"{target.folder} holds {found[0]}, which this output would hide. Choose another folder.")
