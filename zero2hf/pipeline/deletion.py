@@ -14,7 +14,8 @@ from zero2hf.core import manifest, side_files
 from zero2hf.core.location import Location
 from zero2hf.filesystems.files import children_of, is_dir, is_file, link_chain, matching, read_small, real_path
 from zero2hf.formats.base import Source, split_by_names
-from zero2hf.models.peft.configs import CONFIG_NAME, DEFAULT
+from zero2hf.models.adapter_names import DEFAULT
+from zero2hf.models.peft.configs import CONFIG_NAME
 from zero2hf.options import ModelOptions
 from zero2hf.text import some
 

@@ -24,7 +24,8 @@ from zero2hf.filesystems.files import is_dir, is_file, matching, read_small
 from zero2hf.formats.base import Named, Source, split_by_names
 from zero2hf.libraries import skeleton_of
 from zero2hf.models import hub
-from zero2hf.models.peft.configs import CONFIG_NAME, DEFAULT
+from zero2hf.models.adapter_names import DEFAULT
+from zero2hf.models.peft.configs import CONFIG_NAME
 from zero2hf.notes import Notes
 from zero2hf.options import ModelOptions
 from zero2hf.tensors import cast

@@ -15,7 +15,7 @@ from zero2hf.core.location import Location
 from zero2hf.core.manifest import Manifest
 from zero2hf.errors import Faults
 from zero2hf.filesystems.files import children_of, exists, files_in, is_dir, is_file, matching, source_file, whole_file
-from zero2hf.models.peft.configs import DEFAULT
+from zero2hf.models.adapter_names import DEFAULT
 from zero2hf.tensors import FLOAT32, LazyTensor, Storage, Stored
 
 ADAPTER_FOLDER = "adapter"

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from zero2hf.core.model import Model
-from zero2hf.models.peft.configs import DEFAULT
+from zero2hf.models.adapter_names import DEFAULT
 
 _AUTO_PEFT = {
     "CAUSAL_LM": "ForCausalLM",

@@ -23,7 +23,8 @@ from zero2hf.formats.base import Target
 from zero2hf.formats.huggingface.export import ADAPTER_FOLDER
 from zero2hf.formats.huggingface.loading_line import loading_line
 from zero2hf.formats.huggingface.weight_files import file_layout, model_files
-from zero2hf.models.peft.configs import CONFIG_NAME, DEFAULT
+from zero2hf.models.adapter_names import DEFAULT
+from zero2hf.models.peft.configs import CONFIG_NAME
 from zero2hf.tensors import DType
 from zero2hf.text import flag_of
 

@@ -12,7 +12,7 @@ from zero2hf.containers.hf_weights import ADAPTER_ENTRIES, find_entry, read_weig
 from zero2hf.core.location import Location
 from zero2hf.errors import ModelError
 from zero2hf.filesystems.files import absolute, exists, is_dir, is_file, list_folder, read_json
-from zero2hf.models.adapter_names import DEFAULT as DEFAULT
+from zero2hf.models.adapter_names import DEFAULT
 from zero2hf.tensors import LazyTensor
 
 CONFIG_NAME = "adapter_config.json"
