@@ -177,6 +177,9 @@ class ModelOptions:
     vocab_size: int | None = option(
         f"{_MODELS} live", "Megatron: the number of tokens, without padding", parse=_count, shown="the config's"
     )
+    accept_difference: tuple[str, ...] = option(
+        f"{_MODELS} live", "Megatron: go on although the two libraries differ in this setting", (), metavar="NAME"
+    )
     no_model_check: bool = option(
         _CONVERTING, "keep the training names, for a class that transformers lacks or knows differently", False
     )
@@ -225,6 +228,12 @@ class LayoutRequest:
     pp: int | None = option("reshard live", "pipeline-parallel size", parse=_count, shown="1")
     ep: int | None = option("reshard live", "expert-parallel size", parse=_count, shown="1")
     etp: int | None = option("reshard", "tensor-parallel size of the experts", parse=_count, shown="as --tp")
+    experts: str | None = option(
+        "reshard",
+        "for --moe-grouped-gemm, or not",
+        shown="grouped in te's rank files",
+        choices=("grouped", "sequential"),
+    )
     vpp: int | None = option("reshard", "virtual stages on each pipeline rank", parse=_count, shown="1")
     num_layers_per_pp_rank: Sequence[int] | None = option(
         "reshard live", "the layers of each stage", parse=_layer_counts, shown="equal stages", nargs="+"

@@ -60,8 +60,6 @@ def build(layout, args):
             position_embedding_type=args.position_embedding_type,
             rotary_base=args.rotary_base,
             rope_scaling=args.use_rope_scaling,
-            rope_scaling_factor=args.rope_scaling_factor,
-            seq_len_interpolation_factor=args.rotary_seq_len_interpolation_factor,
             mtp_block_spec=get_gpt_mtp_block_spec(config, spec, False, stage)
             if args.mtp_num_layers and is_last
             else None,

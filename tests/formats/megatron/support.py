@@ -25,8 +25,8 @@ _DECODER = {
     "rope_theta": 300.0,
 }
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
-_LLAMA3 = {"factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
-_YARN = {"factor": 4.0, "original_max_position_embeddings": 16, "mscale": 1.0, "mscale_all_dim": 0.7}
+_LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+_YARN = {"factor": 4.0, "original_max_position_embeddings": 4096, "mscale": 1.0, "mscale_all_dim": 0.7}
 _DEEPSEEK = _DECODER | {
     "num_key_value_heads": 8,
     "rms_norm_eps": 1e-6,
@@ -59,7 +59,7 @@ VARIANTS = {
     "gpt2_exact_gelu": ("gpt2", MODELS["gpt2"][1] | {"activation_function": "gelu", "n_inner": 64}),
     "llama_biased": (
         "llama",
-        _DECODER | {"attention_bias": True, "mlp_bias": True, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+        _DECODER | {"attention_bias": True, "mlp_bias": True},
     ),
     "llama_one_group": ("llama", _DECODER | {"num_key_value_heads": 1}),
     "deepseek_plain": ("deepseek_v3", _DEEPSEEK | {"q_lora_rank": None, "first_k_dense_replace": 0, "topk_group": 4}),

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 
 import pytest
@@ -11,7 +10,7 @@ from safetensors.torch import load_file
 
 import zero2hf
 from tests.formats.megatron.support import editing, set_args
-from tests.support import assert_same, bits, edit_json, flip_bit, tensors_in
+from tests.support import assert_same, bits, edit_json, flip_bit, run_cli, tensors_in
 
 FC2 = "decoder.layers.mlp.linear_fc2.weight"
 
@@ -192,19 +191,33 @@ def test_sinkhorn_routing_is_another_model(case, refused, kind):
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"),
-    [({"moe_expert_capacity_factor": 1.0}, "expert capacity"), ({"spec": ["my.layers", "spec"]}, "--spec")],
+    "changes",
+    [
+        {"moe_expert_capacity_factor": 1.0},
+        {"spec": ["my.layers", "spec"]},
+        {"attn_logit_softcapping": 50.0},  # of a fork
+        {"moe_router_topk_scaling_factor": 2.0},
+    ],
 )
-def test_what_transformers_cannot_compute_takes_a_waiver(case, out, tmp_path, changes, message):
-    source = case("mixtral_dist_ep2")
-    set_args(source, spec=["local"])
+def test_a_difference_can_be_accepted(case, out, capsys, changes):
+    source, (name,) = case("mixtral_dist_ep2"), changes
+    set_args(source, spec=["local"], embedding_multiplier=1.0, reward_scale=2.0, use_alibi_mask=False)
     assert not zero2hf.convert(source.checkpoint, out, dry_run=True).warnings
     set_args(source, **changes)
-    with pytest.raises(zero2hf.ModelError, match=message) as refusal:
-        zero2hf.convert(source.checkpoint, out)
-    (tmp_path / "family.json").write_text(re.search(r"\{.*\}", str(refusal.value))[0])
-    zero2hf.convert(source.checkpoint, out, family=tmp_path / "family.json")
+    for options in ({}, {"accept_difference": "another"}, {"config": source.root / "expected" / "model"}):
+        with pytest.raises(zero2hf.ModelError, match=f"{name} is .*pass --accept-difference {name}\\.$"):
+            zero2hf.convert(source.checkpoint, out, **options)
+    status, text, errors = run_cli(capsys, source.checkpoint, out, "--accept-difference", name)
+    assert status == 0 and f"the two models differ: {name} is" in text + errors
     assert_same(tensors_in(out), source.expected("model"))
+
+
+def test_how_to_read_the_tensors_cannot_be_accepted(case, refused):
+    source = case("llama_dist_tp2_pp2")
+    config = source.root / "expected" / "model"
+    edit_json(config / "config.json", num_attention_heads=4, num_key_value_heads=2, head_dim=12)
+    accepted = ["num_attention_heads", "num_query_groups", "kv_channels"]
+    refused(source, "num_attention_heads is 8, not 4.*--raw`.$", config=config, accept_difference=accepted)
 
 
 def test_a_setting_that_the_arguments_lack_is_warned_of(case, out):
@@ -231,8 +244,11 @@ def test_the_shapes_say_whether_an_mlp_is_gated(case, refused):
     refused(source, "swiglu is False", family="llama")
 
 
-def test_llama_or_mistral_is_asked(case, refused):
-    refused(case("llama_dist_tp2_pp2"), "llama and mistral alike.*--family")
+def test_without_a_window_it_is_a_llama_unless_told(case, out):
+    source = case("llama_dist_tp2_pp2")
+    for family, model_type in ((None, "llama"), ("mistral", "mistral")):
+        zero2hf.convert(source.checkpoint, out / model_type, family=family)
+        assert json.loads((out / model_type / "config.json").read_text())["model_type"] == model_type
 
 
 @pytest.mark.parametrize("changes", [{"vocab_size": None}, {"vocab_size": 20}, {"tokenizer_type": "NullTokenizer"}])
@@ -250,7 +266,7 @@ def test_without_arguments_a_config_is_needed(case, refused, out):
     refused(source, "no training arguments")
     refused(source, "no training arguments", family="qwen3")
     result = zero2hf.convert(source.checkpoint, out, config=source.root / "expected" / "model")
-    assert "only shapes were checked" in result.warnings[0]
+    assert "cannot confirm its 8 attention heads in 4 groups" in result.warnings[0]
     assert_same(tensors_in(out), source.expected("model"))
 
 

@@ -32,8 +32,7 @@ def there_and_back(megatron, tmp_path):
             found = torch.load(tmp_path / "logits.pt")[..., :VOCABULARY]
             torch.testing.assert_close(found, expected, atol=3e-5, rtol=0)
 
-        # With no config: it comes from the arguments. Only Llama cannot be told from them.
-        family = family or ("llama" if result.family == "llama" else None)
+        # With no config: it comes from the arguments.
         for saved in ("torch", "torch_dist", "written"):
             zero2hf.convert(tmp_path / saved, tmp_path / f"from_{saved}", family=family)
             assert_same(tensors_in(tmp_path / f"from_{saved}"), tensors_in(model))

@@ -1,4 +1,7 @@
-"""Stands in for Megatron-LM's argument parser, which megatron-core lacks: from flags to `args` to a config."""
+"""Stands in for Megatron-LM's argument parser, which megatron-core lacks: from flags to `args` to a config.
+
+scripts/megatron_sweep runs the real one, and test_trainer.py holds our flags against its records.
+"""
 
 import argparse
 import ast
@@ -29,11 +32,13 @@ _VALUES = {
         "rotary-base": 10000,
         "make-vocab-size-divisible-by": 128,
         "moe-router-topk": 2,
-        "original-max-position-embeddings": 4096,
+        "padded-vocab-size": None,
     },
     float: {
         "rope-scaling-factor": 8.0,
         "rotary-scaling-factor": 1.0,
+        "hidden-dropout": 0.1,
+        "attention-dropout": 0.1,
         "mscale": 1.0,
         "mscale-all-dim": 0.0,
         "moe-router-topk-scaling-factor": None,
@@ -74,7 +79,7 @@ def parse(flags, tokens, changes):
     vars(args).update({"virtual_pipeline_model_parallel_size": _virtual_stages(args), "vocab_size": tokens} | changes)
     args.expert_tensor_parallel_size = args.expert_tensor_parallel_size or args.tensor_model_parallel_size
     step = args.make_vocab_size_divisible_by * args.tensor_model_parallel_size
-    args.padded_vocab_size = -(-tokens // step) * step
+    args.padded_vocab_size = args.padded_vocab_size or -(-tokens // step) * step
     args.add_qkv_bias |= args.add_bias_linear
     return args
 
@@ -86,7 +91,6 @@ def config_of(args):
         **{name: value for name, value in vars(args).items() if name in names}
         | {
             "num_query_groups": args.num_query_groups if args.group_query_attention else None,
-            "kv_channels": args.v_head_dim or args.kv_channels,
             "num_layers_in_first_pipeline_stage": args.decoder_first_pipeline_num_layers,
             "num_layers_in_last_pipeline_stage": args.decoder_last_pipeline_num_layers,
             "num_moe_experts": args.num_experts,

@@ -159,6 +159,8 @@ class HuggingFaceTarget(Target[Conversion]):
         source = self.source
         given = vars(source.options) | vars(source.model_options) | vars(self.options)
         recorded = {name: given[name] for name in _RECORDED} | {"dtype": model.dtype}
+        if accepted := source.model_options.accept_difference:
+            recorded["accept_difference"] = sorted(accepted)
         return {name: str(value) if isinstance(value, DType) else value for name, value in recorded.items()}
 
     def _folders(self, model: Model, root: Path, main: _Contents, adapters: _Contents) -> Iterator[Folder]:

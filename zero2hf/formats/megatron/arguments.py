@@ -10,9 +10,14 @@ from zero2hf.containers.pickles.records import as_mapping as entries_of
 from zero2hf.core.parallel import Layout
 from zero2hf.errors import CheckpointError
 from zero2hf.filesystems.files import blaming
+from zero2hf.formats.megatron.rope import normalize_latent_rope, normalize_rope
 
 Args = dict[str, Any]
-_RENAMED = {"norm_epsilon": "layernorm_epsilon", "apply_layernorm_1p": "layernorm_zero_centered_gamma"}
+_RENAMED = {
+    "norm_epsilon": "layernorm_epsilon",
+    "apply_layernorm_1p": "layernorm_zero_centered_gamma",
+    "use_shared_expert_gate": "moe_shared_expert_gate",  # ms-swift's
+}
 OPAQUE = "<an object>"  # equal to no value that a family expects
 
 
@@ -29,7 +34,10 @@ def fields_of(value: Any) -> dict[Any, Any]:
 
 
 def read_arguments(value: Any) -> Args:
-    args = {name: _plain(item) for name, item in fields_of(value).items() if isinstance(name, str)}
+    fields = fields_of(value)
+    args = {name: _plain(item) for name, item in fields.items() if isinstance(name, str)}
+    if is_mapping(scaling := fields.get("rope_scaling")):  # ms-swift's, in the form of a transformers config
+        args["rope_scaling"] = {str(key): _plain(item) for key, item in entries_of(scaling).items()}
     for old, new in _RENAMED.items():
         if old in args and not args.get(new):
             args[new] = args[old]
@@ -70,7 +78,7 @@ NEUTRAL: Args = {
     **dict.fromkeys((ZERO_CENTRED, "apply_residual_connection_post_layernorm"), False),
     **dict.fromkeys(("moe_router_pre_softmax", "moe_router_enable_expert_bias", "moe_shared_expert_gate"), False),
     **dict.fromkeys(("rotary_seq_len_interpolation_factor", "no_rope_freq", "window_size", "window_attn_skip_freq")),
-    **dict.fromkeys(("softmax_scale", "activation_func_clamp_value", "experimental_attention_variant")),
+    **dict.fromkeys(("softmax_scale", "activation_func_clamp_value", "experimental_attention_variant", "rope_scaling")),
     **dict.fromkeys(("num_experts", "moe_shared_expert_intermediate_size", "moe_latent_size")),
     **dict.fromkeys(("moe_router_num_groups", "moe_router_group_topk", "moe_router_topk_limited_devices")),
     **dict.fromkeys(("moe_apply_probs_on_input", "moe_router_force_load_balancing"), False),
@@ -94,11 +102,9 @@ def _normalize_attention(args: Args) -> None:
     if args.get("multi_latent_attention"):
         args.pop("kv_channels", None)
         args.pop("num_query_groups", None)
-        args["rope_type"] = args.get("rope_type") or "yarn"
-        args.setdefault("beta_fast", 32)
-        args.setdefault("beta_slow", 1)
-        if args["rope_type"] == "rope" and args.get("rotary_scaling_factor", 1) <= 1:
-            args["mscale_all_dim"] = 0.0
+        normalize_latent_rope(args)
+    else:
+        normalize_rope(args)
 
 
 def _normalize_experts(args: Args) -> None:
@@ -122,13 +128,15 @@ def _normalize_experts(args: Args) -> None:
 
 
 def normalize(saved: Args, where: Path) -> Args:
-    """`saved` with each setting spelled in one way, and with the defaults that Megatron derives."""
+    """What the trainer computed: each setting spelled in one way, with derived defaults and without ignored values."""
     if name := next(filter(saved.get, _INTERLEAVED), None):
         raise CheckpointError(
             f"By {name} in {where}, the rows of the experts' gate and up projections alternate in blocks, "
             "which is not supported. Use Megatron's own tools for it."
         )
     args = dict(saved)
+    if args.get("use_te_activation_func"):
+        args["bias_gelu_fusion"] = True  # both are the tanh approximation
     with blaming(where):
         _normalize_attention(args)
         _normalize_experts(args)

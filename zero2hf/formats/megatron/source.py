@@ -8,7 +8,6 @@ from pathlib import Path
 
 from zero2hf.core.location import Trainer
 from zero2hf.core.model import Model
-from zero2hf.core.parallel import with_rows
 from zero2hf.core.results import Inspection
 from zero2hf.engine.blocks import storages_of
 from zero2hf.errors import ModelError, UsageError
@@ -35,6 +34,7 @@ from zero2hf.formats.megatron.read.run_config import NEMO_WEIGHTS
 from zero2hf.formats.megatron.read.torch_dist import read_torch_dist
 from zero2hf.formats.megatron.tokenizer import find_base_model
 from zero2hf.formats.megatron.vocabulary import known_token_count, own_config, recorded_size
+from zero2hf.formats.megatron.write.padding import padded
 from zero2hf.models.model_folders import ModelFolders
 from zero2hf.notes import Notes
 from zero2hf.options import ModelOptions
@@ -120,12 +120,12 @@ class MegatronSource(Source[MegatronCheckpoint]):
 
     def _token_count(self) -> int | None:
         checkpoint, options = self.checkpoint, self.model_options
-        is_told = options.vocab_size or recorded_size(checkpoint.args, checkpoint.embedding_rows)
+        is_told = options.vocab_size or recorded_size(checkpoint)
         config = None if is_told or "num_layers" not in checkpoint.args else own_config(checkpoint, options, self.notes)
         return known_token_count(checkpoint, options.vocab_size, config)
 
     def native_pair(self, other: Source[MegatronCheckpoint]) -> tuple[Named, Named]:
-        """Rows that may be tokens on either side are compared. Those that only one side has must be zero."""
+        """Rows that may be tokens on either side are compared. Those that only one side has must be padding."""
         assert isinstance(other, MegatronSource)
         ours, theirs = dict(self.checkpoint.state_dict), dict(other.checkpoint.state_dict)
         for name in set(names.vocabulary_in(ours)) & set(names.vocabulary_in(theirs)):
@@ -139,7 +139,7 @@ class MegatronSource(Source[MegatronCheckpoint]):
                 )
             sizes = [count or number for count, number in zip(tokens, rows, strict=True)]
             for side, size in zip((ours, theirs), sizes, strict=True):
-                side[name] = with_rows(side[name], size if all(tokens) else max(sizes))
+                side[name] = padded(side[name], size if all(tokens) else max(sizes))
         return ours, theirs
 
     def describe(self, report: Inspection) -> tuple[Inspection, list[str]]:
@@ -152,7 +152,7 @@ class MegatronSource(Source[MegatronCheckpoint]):
             families = [family for family in BUILT_IN.values() if family.model_type == model_type]
         elif "num_layers" not in args or names.EMBEDDING not in tensors:
             needs = ["--config", "MODEL_FOLDER_OR_ID"]
-        elif recorded_size(args, checkpoint.embedding_rows) is None:
+        elif recorded_size(checkpoint) is None:
             needs = ["--vocab-size", "TOKENS"]
         if len(families) != 1 and "--config" not in needs:
             needs += ["--family", "_OR_".join(family.model_type for family in families) or "FAMILY_JSON"]

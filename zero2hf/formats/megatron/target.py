@@ -8,24 +8,27 @@ from typing import ClassVar
 
 from zero2hf.containers.layout import FileLayout
 from zero2hf.core.model import Model, Tensors
-from zero2hf.core.parallel import with_rows
 from zero2hf.core.plan import Folder, Plan
 from zero2hf.core.results import Resharding
-from zero2hf.errors import ModelError
+from zero2hf.errors import ModelError, UsageError
 from zero2hf.filesystems.files import matching
 from zero2hf.formats.base import Target
 from zero2hf.formats.megatron import names
+from zero2hf.formats.megatron.arguments import Args, normalize
 from zero2hf.formats.megatron.checkpoint import BACKENDS, COMMON, RELEASE, TRACKER, MegatronCheckpoint, iteration_folder
 from zero2hf.formats.megatron.families.configs import fitting_families
+from zero2hf.formats.megatron.families.differences import beyond_flags
 from zero2hf.formats.megatron.families.family import BUILT_IN, Family, family_of_config, named_family
 from zero2hf.formats.megatron.families.from_hf import to_megatron
 from zero2hf.formats.megatron.families.to_hf import refuse_deepspeed_options
 from zero2hf.formats.megatron.read import modelscope
 from zero2hf.formats.megatron.read.checks import require_no_gaps
+from zero2hf.formats.megatron.rope import ROPE_ARGS, is_from_parser
 from zero2hf.formats.megatron.source import MegatronSource
 from zero2hf.formats.megatron.vocabulary import Config, known_token_count, own_config, padding_args
 from zero2hf.formats.megatron.write.args import dtype_args, flags_of, layout_args, of_the_model
 from zero2hf.formats.megatron.write.modelscope import not_gpt3, plan_modelscope, plan_modelscope_of_model
+from zero2hf.formats.megatron.write.padding import padded
 from zero2hf.formats.megatron.write.passthrough import OutputExtraStates, common_entries
 from zero2hf.formats.megatron.write.per_rank import per_rank_files
 from zero2hf.formats.megatron.write.spec import WriteSpec, choose_grid, expert_form_for, stored_names_for
@@ -106,6 +109,11 @@ class MegatronTarget(Target[Resharding]):
         source = self.source
         self.require_plain(model)
         family, checkpoint = to_megatron(model, source.location, source.model_options, source.notes)
+        if checkpoint.args.get("mtp_num_layers") and self._request.format == "torch":
+            raise UsageError(
+                "In per-rank files the names of multi-token prediction layers depend on Megatron's release. Use "
+                f"--format torch_dist, or leave them out with --extra 'model.layers.{checkpoint.args['num_layers']}.*'."
+            )
         plan = self._plan(self._spec(checkpoint, checkpoint.embedding_rows, self._request), family, iteration=None)
         if source.from_training:
             source.notes.remark(
@@ -116,7 +124,8 @@ class MegatronTarget(Target[Resharding]):
     def _spec(self, checkpoint: MegatronCheckpoint, tokens: int | None, request: LayoutRequest) -> WriteSpec:
         notes, is_saved = self.source.notes, bool(checkpoint.common.file)
         file_format, layer_spec = request.format or checkpoint.format, request.layer_spec or checkpoint.layer_spec
-        grid, expert_form = choose_grid(checkpoint, request, layer_spec), expert_form_for(checkpoint, layer_spec)
+        grid = choose_grid(checkpoint, request, layer_spec)
+        expert_form = expert_form_for(checkpoint, file_format, layer_spec, request.experts)
 
         changes = {} if is_saved else dict(checkpoint.args)
         changes |= padding_args(checkpoint, tokens, grid.layout.tp, request.padded_vocab_size)
@@ -127,8 +136,14 @@ class MegatronTarget(Target[Resharding]):
             changes |= dtype_args(checkpoint.precision)
         if is_saved:
             changes |= {"no_save_optim": True, "no_save_rng": True}
-        if expert_form != "sequential":
-            changes["moe_grouped_gemm"] = True
+        is_grouped = expert_form != "sequential"
+        if is_grouped or checkpoint.args.get("moe_grouped_gemm"):
+            changes["moe_grouped_gemm"] = is_grouped
+        if file_format == "torch" and checkpoint.args.get("num_experts"):
+            notes.remark(
+                f"Load these files only {'with' if is_grouped else 'without'} --moe-grouped-gemm, or Megatron leaves "
+                f"every expert random. --experts {'sequential' if is_grouped else 'grouped'} writes the other form."
+            )
         only_safe = file_format == "torch_dist" != checkpoint.format  # Megatron loads `common.pt` with `weights_only`
         common, unsafe = common_entries(checkpoint.common, changes, only_safe)
         if unsafe:
@@ -139,13 +154,23 @@ class MegatronTarget(Target[Resharding]):
             notes.remark(f"The embedding is padded from {had} to {rows} rows.")
         elif rows < had:
             notes.remark(f"With {tokens} tokens, the embedding is cut from {had} to {rows} rows.")
-        padded = {
-            name: with_rows(checkpoint.state_dict[name], rows) for name in names.vocabulary_in(checkpoint.state_dict)
+        resized = {
+            name: padded(checkpoint.state_dict[name], rows) for name in names.vocabulary_in(checkpoint.state_dict)
         }
         stored_names = stored_names_for(checkpoint, file_format, layer_spec)
         extra_states = OutputExtraStates(checkpoint, stored_names.values(), layer_spec, per_rank=file_format == "torch")
-        args, tensors = checkpoint.args | changes, checkpoint.state_dict | padded
+        args, tensors = checkpoint.args | changes, checkpoint.state_dict | resized
         return WriteSpec(checkpoint, grid, layer_spec, expert_form, args, tensors, stored_names, common, extra_states)
+
+    def _for_flags(self, spec: WriteSpec) -> Args:
+        """The arguments of a trained model that become flags. Another trainer's may go beyond Megatron-LM's."""
+        args = spec.args
+        if args.get("rope_scaling") or not is_from_parser(args):
+            computed = normalize(args, self.source.location.tag)
+            args = args | {name: computed[name] for name in ROPE_ARGS if name in computed}
+            if found := [text for _, text in beyond_flags(args)]:
+                self.source.notes.warn(f"Load it with the trainer that saved it: {some(found)}.")
+        return of_the_model(args)
 
     def _plan(self, spec: WriteSpec, family: Family | None, iteration: int | None) -> Plan[Resharding]:
         """Without an iteration, the output is a release."""
@@ -156,7 +181,7 @@ class MegatronTarget(Target[Resharding]):
 
         folder = iteration_folder(iteration)
         files = {f"{folder}/{name}": file for name, file in files.items()}
-        flags = flags_of(of_the_model(spec.args) if checkpoint.common.file else spec.args)
+        flags = flags_of(self._for_flags(spec) if checkpoint.common.file else spec.args)
         without_training_state = () if iteration is None else _WITHOUT_TRAINING_STATE
         result = Resharding(
             source=checkpoint.location.tag,

@@ -42,7 +42,7 @@ def _adds_tokens(args: Args) -> bool:
     return args.get("tokenizer_type") == "NullTokenizer" or bool(args.get("vocab_extra_ids"))
 
 
-def recorded_size(args: Args, rows: int) -> int | None:
+def _size_in_args(args: Args, rows: int) -> int | None:
     """`vocab_size` is only a hint to some tokenizers, so it counts only where it explains the rows."""
     size, padding = args.get("vocab_size"), _most_padding(args)
     if not isinstance(size, int) or padding is None or not 0 <= rows - size <= padding:
@@ -50,15 +50,29 @@ def recorded_size(args: Args, rows: int) -> int | None:
     return None if _adds_tokens(args) and size < rows else size
 
 
-def _least_size(args: Args, rows: int) -> int:
+def _least_size(checkpoint: MegatronCheckpoint) -> int:
+    args, rows, tokenizer = checkpoint.args, checkpoint.embedding_rows, checkpoint.tokenizer
     padding = _most_padding(args)
-    return recorded_size(args, rows) or (0 if padding is None else rows - padding)
+    by_args = _size_in_args(args, rows) or (0 if padding is None else rows - padding)
+    return max(by_args, tokenizer.size if tokenizer else 0)
+
+
+def recorded_size(checkpoint: MegatronCheckpoint) -> int | None:
+    """By the arguments and the tokenizer. Where the tokenizer's size does not explain the rows, all of them count."""
+    args, rows, tokenizer = checkpoint.args, checkpoint.embedding_rows, checkpoint.tokenizer
+    size, padding = _size_in_args(args, rows), _most_padding(args)
+    if tokenizer is None:
+        return size
+    if size:
+        return max(size, tokenizer.size)
+    explains = padding is not None and rows - tokenizer.size <= padding and not _adds_tokens(args)
+    return tokenizer.size if explains else rows
 
 
 def token_count(checkpoint: MegatronCheckpoint, given: int | None, configured: int | None) -> int:
     """By --vocab-size, else the config, else the arguments. It never cuts off a row that is known to be a token."""
-    args, rows, where = checkpoint.args, checkpoint.embedding_rows, checkpoint.location.tag
-    size = given or configured or recorded_size(args, rows)
+    rows, where = checkpoint.embedding_rows, checkpoint.location.tag
+    size = given or configured or recorded_size(checkpoint)
     if size is None:
         raise ModelError(
             f"The embedding in {where} has {rows} rows, and its arguments do not say how many are padding. "
@@ -69,11 +83,13 @@ def token_count(checkpoint: MegatronCheckpoint, given: int | None, configured: i
             f"The embedding in {where} has {rows} rows, too few for a vocabulary of {size}. "
             "Check --config, or pass --vocab-size with the tokenizer's size."
         )
-    if size < (least := _least_size(args, rows)):
+    if size < (least := _least_size(checkpoint)):
         too_small = f"--vocab-size {size}" if given else f"The config's vocab_size of {size}"
         remedy = "Raise it to" if given else "Pass --vocab-size with"
+        tokenizer = checkpoint.tokenizer
+        proof = f"the tokenizer in {tokenizer.folder}" if tokenizer and tokenizer.size == least else "its arguments"
         raise ModelError(
-            f"{too_small} is too small: by its arguments {where} was trained with at least {least} tokens, so rows "
+            f"{too_small} is too small: by {proof}, {where} was trained with at least {least} tokens, so rows "
             f"would be lost. {remedy} the tokenizer's size, or {rows} to keep every row."
         )
     return size
@@ -84,7 +100,7 @@ def known_token_count(checkpoint: MegatronCheckpoint, given: int | None, config:
     configured = vocabulary_of(config.document) if config else None
     if given or configured:
         return token_count(checkpoint, given, configured)
-    return recorded_size(checkpoint.args, checkpoint.embedding_rows)
+    return recorded_size(checkpoint)
 
 
 def own_config(checkpoint: MegatronCheckpoint, options: ModelOptions, notes: Notes) -> Config | None:
@@ -130,7 +146,7 @@ def padding_args(checkpoint: MegatronCheckpoint, tokens: int | None, tp: int, wa
             f"--padded-vocab-size {rows} must be a multiple of --tp {tp}, and at least the model's {least}{unknown}."
         )
     # Megatron pads its tokenizer's size, of which only bounds may be known. `rows // tp` brings any size to `rows`.
-    bounds = (max(1, _least_size(saved, checkpoint.embedding_rows)), least)
+    bounds = (max(1, _least_size(checkpoint)), least)
     suffices = divisor and all(_rounded_up(size, step) == rows for size in bounds)
     args: Args = {
         "padded_vocab_size": rows,

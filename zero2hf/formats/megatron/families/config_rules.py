@@ -6,13 +6,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from zero2hf.core.model import Document
 from zero2hf.formats.megatron.arguments import Args
+from zero2hf.formats.megatron.rope import INTERPOLATION, LLAMA3_BANDS, latent_scaling_args, scaling_args
 
-_LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 _TANH_GELU = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
 
 
@@ -20,41 +20,35 @@ class Rule(NamedTuple):
     to_args: Callable[[Any], Args]
     to_config: Callable[[Args], Document]
     frees: tuple[str, ...] = ()  # arguments that must otherwise be neutral
+    differences: Callable[[Args], Iterator[tuple[str, str]]] = lambda args: iter(())  # an argument, and what differs
 
 
 def _heads_to_config(args: Args) -> Document:
     return {"num_key_value_heads": args["num_query_groups"], "head_dim": args["kv_channels"]}
 
 
-def _rope_of(config: Any) -> tuple[str, Document]:
+def _rope_of(config: Any) -> Document:
     rope = dict(getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {})
     rope.setdefault("rope_theta", getattr(config, "rope_theta", None))
     if rope.get("partial_rotary_factor", getattr(config, "partial_rotary_factor", None)) not in (None, 1):
         raise ValueError("it has a partial_rotary_factor")
     if rope["rope_theta"] != int(rope["rope_theta"]):
         raise ValueError("its rope_theta is not a whole number")
-    return rope.get("rope_type") or rope.get("type") or "default", rope
+    return rope
 
 
 def _rope_to_args(config: Any) -> Args:
-    kind, rope = _rope_of(config)
-    args: Args = {"rotary_base": int(rope["rope_theta"])}
-    if kind == "llama3" and all(rope[key] == value for key, value in _LLAMA3.items()):
-        return args | {"use_rope_scaling": True, "rope_scaling_factor": rope["factor"]}
-    if kind == "linear" and rope["factor"] == int(rope["factor"]):
-        return args | {"rotary_seq_len_interpolation_factor": int(rope["factor"])}
-    if kind != "default":
-        raise ValueError(f"Megatron has no arguments for its RoPE scaling, {rope}")
-    return args
+    rope = _rope_of(config)
+    return {"rotary_base": int(rope["rope_theta"])} | scaling_args(rope)
 
 
 def _rope_to_config(args: Args) -> Document:
     rope: Document = {"rope_type": "default", "rope_theta": float(args["rotary_base"])}
     if args.get("use_rope_scaling"):
-        rope |= {"rope_type": "llama3", "factor": float(args["rope_scaling_factor"]), **_LLAMA3}
-    elif factor := args.get("rotary_seq_len_interpolation_factor"):
+        rope |= {"rope_type": "llama3", "factor": float(args["rope_scaling_factor"]), **LLAMA3_BANDS}
+    elif factor := args.get(INTERPOLATION):
         rope |= {"rope_type": "linear", "factor": float(factor)}
-    return {"rope_parameters": rope}
+    return {"rope_parameters": rope | (args.get("rope_scaling") or {})}
 
 
 def _window_to_args(config: Any) -> Args:
@@ -97,24 +91,8 @@ def _qwen_experts_to_config(args: Args) -> Document:
 
 
 def _latent_rope_to_args(config: Any) -> Args:
-    kind, rope = _rope_of(config)
-    args: Args = {"rotary_base": int(rope["rope_theta"]), "rope_type": "rope", "mscale_all_dim": 0.0}
-    if kind == "default":
-        return args
-    if kind != "yarn" or rope.get("attention_factor") or not rope.get("truncate", True):
-        raise ValueError(f"Megatron has no arguments for its RoPE scaling, {rope}")
-    all_dim = rope.get("mscale_all_dim") or 0.0
-    if all_dim and not rope.get("mscale"):
-        raise ValueError("it has mscale_all_dim without mscale")
-    return args | {
-        "rope_type": "yarn",
-        "rotary_scaling_factor": rope["factor"],
-        "original_max_position_embeddings": rope["original_max_position_embeddings"],
-        "beta_fast": rope.get("beta_fast") or 32,
-        "beta_slow": rope.get("beta_slow") or 1,
-        "mscale": rope["mscale"] if all_dim else 1.0,  # transformers heeds it only beside mscale_all_dim
-        "mscale_all_dim": all_dim,
-    }
+    rope = _rope_of(config)
+    return {"rotary_base": int(rope["rope_theta"])} | latent_scaling_args(rope)
 
 
 def _latent_rope_to_config(args: Args) -> Document:
@@ -130,10 +108,6 @@ def _deepseek_experts_to_args(config: Any) -> Args:
     topk, limited = config.num_experts_per_tok, config.topk_group != config.n_group
     if bool(config.norm_topk_prob) != (topk > 1):
         raise ValueError("Megatron normalises sigmoid scores exactly when a token has several experts")
-    if limited and topk // config.topk_group != 2:
-        raise ValueError(
-            f"transformers ranks a group by its 2 best experts, and Megatron by its {topk // config.topk_group} best"
-        )
     sparse = [int(layer >= config.first_k_dense_replace) for layer in range(config.num_hidden_layers)]
     return {
         "moe_layer_freq": 1 if all(sparse) else sparse,
@@ -156,9 +130,14 @@ def _deepseek_experts_to_config(args: Args) -> Document:
     }
 
 
+def _deepseek_experts_differences(args: Args) -> Iterator[tuple[str, str]]:
+    if (groups := args["moe_router_group_topk"]) and (best := args["moe_router_topk"] // groups) != 2:
+        yield "moe_router_group_topk", f"transformers ranks a group by its 2 best experts, and Megatron by {best}"
+
+
 RULES = {
     "heads": Rule(lambda config: {}, _heads_to_config),  # every config is asked for its heads
-    "rope": Rule(_rope_to_args, _rope_to_config, ("use_rope_scaling", "rotary_seq_len_interpolation_factor")),
+    "rope": Rule(_rope_to_args, _rope_to_config, ("use_rope_scaling", INTERPOLATION, "rope_scaling")),
     "window": Rule(_window_to_args, _window_to_config, ("window_size",)),
     "gpt2_mlp": Rule(_gpt2_mlp_to_args, _gpt2_mlp_to_config),
     "qwen_experts": Rule(_qwen_experts_to_args, _qwen_experts_to_config, ("moe_router_pre_softmax",)),
@@ -167,5 +146,6 @@ RULES = {
         _deepseek_experts_to_args,
         _deepseek_experts_to_config,
         ("moe_shared_expert_intermediate_size", "moe_router_num_groups", "moe_router_group_topk"),
+        _deepseek_experts_differences,
     ),
 }

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -12,38 +11,42 @@ from zero2hf.errors import ModelError
 from zero2hf.filesystems.files import MALFORMED
 from zero2hf.formats.megatron.arguments import NEUTRAL, ZERO_CENTRED, Args
 from zero2hf.formats.megatron.families.config_rules import RULES
+from zero2hf.formats.megatron.families.differences import Differences, how_to_accept
 from zero2hf.formats.megatron.families.family import BUILT_IN, Family
 from zero2hf.text import some
 
 # The shapes vouch for these where they matter: a model of experts alone has no use for the first.
 _SEEN_IN_SHAPES = ("ffn_hidden_size", "max_position_embeddings")
 _SEEN_IN_NAMES = ("add_qkv_bias", "qk_layernorm", "moe_shared_expert_gate", "moe_layer_freq")
-_OWN_SPECS = ("local", "megatron.core.models.gpt.gpt_layer_specs")
 _SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
-def _differences(saved: Args, expected: Args) -> list[str]:
+def _differences(saved: Args, expected: Args) -> Differences:
     """An argument that is absent did not exist in the release that saved them."""
-    return [
-        f"{name} is {saved[name]!r}, not {value!r}"
+    return {
+        name: f"{name} is {saved[name]!r}, not {value!r}"
         for name, value in expected.items()
         if saved.get(name, value) != value
-    ]
+    }
 
 
-def _misfits(family: Family, args: Args) -> list[str]:
+def _misfits(family: Family, args: Args) -> Differences:
     free = {ZERO_CENTRED, *family.config.values(), *(name for rule in family.rules for name in RULES[rule].frees)}
     found = _differences(args, {n: v for n, v in (NEUTRAL | family.fixed_args).items() if n not in free})
-    needed = ("num_experts", "moe_shared_expert_intermediate_size")
-    return found + [f"{name} is not set" for name in needed if name in family.config.values() and not args.get(name)]
+    needed = [name for name in ("num_experts", "moe_shared_expert_intermediate_size") if name in family.config.values()]
+    return found | {name: f"{name} is not set" for name in needed if not args.get(name)}
 
 
-def fitting_families(args: Args) -> list[Family]:
-    return [family for family in BUILT_IN.values() if not _misfits(family, args)]
+def fitting_families(args: Args, accepted: Collection[str] = ()) -> list[Family]:
+    """Without a window, a Mistral is a Llama."""
+    fitting = {name: family for name, family in BUILT_IN.items() if _misfits(family, args).keys() <= set(accepted)}
+    if "llama" in fitting:
+        fitting.pop("mistral", None)
+    return list(fitting.values())
 
 
-def family_of_args(args: Args, where: Path) -> Family:
-    fitting = fitting_families(args)
+def family_of_args(args: Args, where: Path, accepted: Collection[str]) -> Family:
+    fitting = fitting_families(args) or fitting_families(args, accepted)
     if len(fitting) > 1:
         raise ModelError(
             f"The arguments in {where} fit {' and '.join(family.model_type for family in fitting)} alike. "
@@ -52,10 +55,12 @@ def family_of_args(args: Args, where: Path) -> Family:
     if not fitting:
         misfits = {name: _misfits(family, args) for name, family in BUILT_IN.items()}
         fewest = min(map(len, misfits.values()))
-        nearest = [f"for {name}, {some(found)}" for name, found in misfits.items() if len(found) == fewest]
+        nearest = {name: found for name, found in misfits.items() if len(found) == fewest}
+        listed = "; ".join(f"for {name}, {some(found.values())}" for name, found in nearest.items())
+        ways = (how_to_accept([name for name in found if name not in accepted]) for found in nearest.values())
         raise ModelError(
-            f"The arguments in {where} fit no family: {'; '.join(nearest)}. "
-            "Describe the model in a file for --family, or use `zero2hf convert --raw`."
+            f"The arguments in {where} fit no family: {listed}. Describe the model in a file for --family, "
+            f"or use `zero2hf convert --raw`.{next(filter(None, ways), '')}"
         )
     return fitting[0]
 
@@ -131,13 +136,8 @@ def unrecorded(saved: Args, expected: Args, family: Family) -> list[str]:
     ]
 
 
-def require_agreement(saved: Args, expected: Args, family: Family, where: Path, origin: Path) -> None:
-    if found := _differences(saved, _to_compare(saved, expected, family)):
-        other = f"the family {family.model_type}" if origin == where else origin
-        raise ModelError(
-            f"The arguments in {where} do not fit {other}: {some(found, 5)}. "
-            "Pass the --config or --family of the model that was trained, or use `zero2hf convert --raw`."
-        )
+def disagreements(saved: Args, expected: Args, family: Family) -> Differences:
+    return _differences(saved, _to_compare(saved, expected, family))
 
 
 def require_buildable(args: Args, origin: Path) -> None:
@@ -146,31 +146,4 @@ def require_buildable(args: Args, origin: Path) -> None:
         raise ModelError(
             f"The model of {origin} gives each token's single expert a weight of 1, which Megatron refuses to build. "
             "Its --moe-router-pre-softmax would be another model, so keep this one in transformers."
-        )
-
-
-def _unmatched(args: Args) -> Iterator[tuple[str, str]]:
-    if factor := args.get("moe_expert_capacity_factor"):
-        yield (
-            "moe_expert_capacity_factor",
-            f"with an expert capacity of {factor} Megatron drops tokens, in evaluation too, and transformers none",
-        )
-    spec = args.get("spec")
-    if spec and not str(spec[0] if isinstance(spec, list) else spec).startswith(_OWN_SPECS):
-        yield "spec", f"its layers are built by --spec {spec}, whose code is unknown"
-    if args.get("multi_latent_attention") and (epsilon := args["layernorm_epsilon"]) != 1e-6:
-        yield (
-            "layernorm_epsilon",
-            f"in the norms of the latent attention Megatron uses an epsilon of {epsilon}, and transformers 1e-06",
-        )
-
-
-def require_same_function(args: Args, family: Family, where: Path) -> None:
-    """Refuse arguments for which transformers has no setting at all, unless the family waives them."""
-    if found := {name: cause for name, cause in _unmatched(args) if name not in family.unchecked_args}:
-        extends = family.model_type if family.model_type in BUILT_IN else "..."
-        waiver = json.dumps({"extends": extends, "unchecked_args": [*family.unchecked_args, *found]})
-        raise ModelError(
-            f"The model of {where} would give other logits in Megatron and in transformers: "
-            f"{'; '.join(found.values())}. To accept that, pass --family with a file that holds {waiver}."
         )

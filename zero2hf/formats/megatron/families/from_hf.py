@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from zero2hf.core.location import Location
-from zero2hf.core.model import Model
+from zero2hf.core.model import Model, Tensors
 from zero2hf.errors import ModelError
 from zero2hf.formats.megatron import names
 from zero2hf.formats.megatron.arguments import Args
 from zero2hf.formats.megatron.checkpoint import MegatronCheckpoint, Passthrough
-from zero2hf.formats.megatron.families import configs
+from zero2hf.formats.megatron.families import configs, differences, mtp
 from zero2hf.formats.megatron.families.family import Family, family_of_config
-from zero2hf.models.whole_model import checked_model, with_usual_names
+from zero2hf.models.matching.completion import is_named
+from zero2hf.models.whole_model import checked_model, require_plain_floats, with_usual_names
 from zero2hf.notes import Notes
 from zero2hf.options import ModelOptions
 from zero2hf.tensors import LazyTensor
 from zero2hf.text import some
+
+# An argument, and the keys under which a config has the same value.
+_DROPOUT = (
+    ("attention_dropout", ("attention_dropout", "attn_pdrop")),
+    ("hidden_dropout", ("hidden_dropout", "resid_pdrop")),
+)
 
 
 def _fused(saved: Mapping[str, LazyTensor], family: Family, args: Args, where: Path) -> dict[str, LazyTensor]:
@@ -30,13 +39,21 @@ def _fused(saved: Mapping[str, LazyTensor], family: Family, args: Args, where: P
     return tensors
 
 
+def _dropout_args(config: Any) -> Args:
+    """Megatron drops a tenth of both, unless it is told otherwise."""
+    return {name: float(next(filter(None, (getattr(config, key, 0) for key in keys)), 0)) for name, keys in _DROPOUT}
+
+
 def to_megatron(
     model: Model, location: Location, options: ModelOptions, notes: Notes
 ) -> tuple[Family, MegatronCheckpoint]:
     """The checkpoint is a release, whose vocabulary is not padded yet."""
-    assert model.config_path
+    assert model.config_path and model.weights
     where, origin = location.tag, model.config_path
     family = family_of_config(model.config, origin, options.family)
+    saved = dict(model.weights.values)
+    of_mtp = mtp.holders((name for name in saved if not is_named(name, options.extra)), family, model.config)
+    model = replace(model, weights=Tensors({name: tensor for name, tensor in saved.items() if name not in of_mtp}))
     model = checked_model(model, family.architecture, where, options, notes)
     if model.weights and not all(map(family.holder_of, model.weights.values)):
         model = with_usual_names(model)
@@ -48,8 +65,23 @@ def to_megatron(
         )
     args = configs.args_of(model.skeleton.model.config, family, origin)
     configs.require_buildable(args, origin)
-    configs.require_same_function(args, family, origin)
+    found = differences.between_libraries(args, family) | dict(differences.beyond_flags(args))
+    differences.settle(found, f"Megatron-LM would not compute the model of {origin}", "", options, notes)
+    args |= _dropout_args(model.skeleton.model.config) | ({"accepted_differences": sorted(found)} if found else {})
     fused = _fused(model.weights.values, family, args, where)
+    if of_mtp:
+        require_plain_floats({name: saved[name] for name in of_mtp}, where)
+        try:
+            fused |= mtp.fused(saved, of_mtp, fused, family, args)
+        except (ValueError, LookupError) as error:
+            problem = f"{error} is missing" if isinstance(error, KeyError) else error
+            raise ModelError(
+                f"The multi-token prediction layers in {where} cannot be converted: {problem}. "
+                f"Leave them out with --extra 'model.layers.{args['num_layers']}.*'."
+            ) from error
+        args["mtp_num_layers"] = mtp.count_in(fused)
+    if args["multi_latent_attention"]:
+        args["kv_channels"] = args["v_head_dim"]  # the local layer spec takes the width of its output from this
     heads = args["num_attention_heads"]
     args["vocab_size"] = fused[names.EMBEDDING].shape[0]
     args["group_query_attention"] = args.get("num_query_groups", heads) != heads

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from zero2hf.formats.megatron.arguments import NEUTRAL, OPAQUE, ZERO_CENTRED, Args
 from zero2hf.formats.megatron.families.family import BUILT_IN
+from zero2hf.formats.megatron.rope import LLAMA3_FACTOR, YARN, is_before_014
 from zero2hf.formats.megatron.stages import EVEN, stage_args
 from zero2hf.formats.megatron.write.spec import RankGrid
 from zero2hf.tensors import DType
@@ -14,9 +15,9 @@ from zero2hf.text import flag_of
 
 _SPELLINGS = {"layernorm_epsilon": "--norm-epsilon", ZERO_CENTRED: "--apply-layernorm-1p"}
 _ON_BY_DEFAULT = {"add_bias_linear": "--disable-bias-linear", "bias_gelu_fusion": "--no-bias-gelu-fusion"}
-_DERIVED = (
-    *("vocab_size", "padded_vocab_size", "params_dtype", "add_position_embedding"),
-    "virtual_pipeline_model_parallel_size",
+_WITHOUT_FLAGS = (
+    *("vocab_size", "params_dtype", "add_position_embedding", "virtual_pipeline_model_parallel_size"),
+    *("rope_scaling", "softmax_scale", "geglu", "moe_router_topk_limited_devices", "accepted_differences", *YARN),
 )
 _MODEL = {
     *NEUTRAL,
@@ -26,20 +27,13 @@ _MODEL = {
     *("rotary_base", "bias_gelu_fusion", "moe_layer_freq", "moe_grouped_gemm", "moe_use_legacy_grouped_gemm"),
     *(f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert")),
     *("expert_tensor_parallel_size", "make_vocab_size_divisible_by", "transformer_impl", "ckpt_format"),
-    *("mtp_num_layers", "bf16", "fp16"),
+    *("mtp_num_layers", "bf16", "fp16", "hidden_dropout", "attention_dropout", "moe_expert_capacity_factor"),
 }
 _LATENT = {
     *("q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim", "rope_type"),
-    *("rotary_scaling_factor", "original_max_position_embeddings", "beta_fast", "beta_slow"),
-    *("mscale", "mscale_all_dim"),
+    *("rotary_scaling_factor", "mscale", "mscale_all_dim"),
 }
-_DEFAULTS = NEUTRAL | {
-    "moe_layer_freq": 1,
-    "expert_model_parallel_size": 1,
-    "original_max_position_embeddings": 4096,
-    "beta_fast": 32,
-    "beta_slow": 1,
-}
+_DEFAULTS = NEUTRAL | {"moe_layer_freq": 1, "expert_model_parallel_size": 1, "rope_scaling_factor": LLAMA3_FACTOR}
 
 
 def layout_args(grid: RankGrid, saved: Args, file_format: str, layer_spec: str) -> Args:
@@ -76,6 +70,7 @@ def of_the_model(args: Args) -> Args:
     """Of the hundreds that a trainer saves, those known to describe the model or its layout."""
     wanted = _MODEL | _LATENT if args.get("multi_latent_attention") else _MODEL - _LATENT
     wanted |= {"rope_scaling_factor"} if args.get("use_rope_scaling") else set()
+    wanted |= set() if is_before_014(args) else {"padded_vocab_size"}
     return {
         name: value
         for name, value in args.items()
@@ -85,11 +80,14 @@ def of_the_model(args: Args) -> Args:
 
 def flags_of(args: Args) -> Iterator[str]:
     defaults = _DEFAULTS | {"expert_tensor_parallel_size": args["tensor_model_parallel_size"]}
+    # Without this flag, `torch_dist` would get more rows at a larger TP, and load the new ones as zeros.
+    if args["ckpt_format"] == "torch":
+        defaults["padded_vocab_size"] = args.get("padded_vocab_size")
     for name, value in args.items():
         flag = _SPELLINGS.get(name, flag_of(name))
         if name in _ON_BY_DEFAULT:
             yield from [] if value else [_ON_BY_DEFAULT[name]]
-        elif name in _DERIVED or value is None or value is False or value == defaults.get(name):
+        elif name in _WITHOUT_FLAGS or value is None or value is False or value == defaults.get(name):
             continue
         elif value is True:
             yield flag

@@ -137,8 +137,23 @@ class WriteSpec:
     extra_states: OutputExtraStates
 
 
-def expert_form_for(checkpoint: MegatronCheckpoint, layer_spec: str) -> ExpertForm:
-    keeps_form = checkpoint.expert_form == "sequential" or layer_spec == checkpoint.layer_spec
+def expert_form_for(
+    checkpoint: MegatronCheckpoint, file_format: str, layer_spec: str, wanted: str | None
+) -> ExpertForm:
+    """A trained model keeps its form. Others get the one that recipes for Transformer Engine use."""
+    if not checkpoint.args.get("num_experts"):
+        if wanted:
+            raise UsageError("The model has no experts, so --experts does not apply. Leave it out.")
+        return "sequential"
+    if wanted:
+        is_grouped = wanted == "grouped"
+    elif checkpoint.common.file:
+        is_grouped = checkpoint.expert_form != "sequential"
+    else:
+        is_grouped = bool(checkpoint.args.get("moe_grouped_gemm")) or (file_format, layer_spec) == ("torch", "te")
+    if not is_grouped:
+        return "sequential"
+    keeps_form = checkpoint.expert_form != "sequential" and layer_spec == checkpoint.layer_spec
     return checkpoint.expert_form if keeps_form else grouped_form(checkpoint.args, layer_spec)
 
 
