@@ -82,7 +82,7 @@ def _with_plain_norms(tensors: Named, dtype: DType, where: Path, notes: Notes) -
 def _warn_of_unchecked(saved: Args, args: Args, family: Family, where: Path, notes: Notes) -> None:
     if "num_layers" not in saved:
         heads = args["num_attention_heads"]
-        groups = count(args.get("num_query_groups", heads), "group")
+        groups = count(args.get("num_query_groups") or heads, "group")
         notes.warn(
             f"{where} has no training arguments, so only shapes were checked against the config. They cannot confirm "
             f"its {heads} attention heads in {groups}, its RoPE or its norms."
