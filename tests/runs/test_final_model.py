@@ -48,6 +48,12 @@ def test_a_run_that_was_resumed_afterwards(run, out, inside, is_kept):
     assert {step.status for step in zero2hf.sweep(run.folder, **RAW).steps} == {"converted"}
 
 
+def test_a_run_that_was_resumed_after_the_engine_itself_saved_into_its_folder(run, out):
+    run.save(2).save_final(3)
+    (run.folder / "training_args.bin").unlink()
+    assert zero2hf.convert(run.save(4).folder, out, **RAW).checkpoint.parent == run.step(4)
+
+
 @pytest.mark.parametrize("inside", ["", "final"])
 def test_a_final_model_without_its_ranks_is_not_replaced_by_the_last_step(run, out, inside):
     backdate(run.save(2, 4).folder)

@@ -146,7 +146,8 @@ def _tagged(folder: Path, tag: str, notes: Notes) -> Location:
 
 
 def _newest_in(folder: Path, notes: Notes) -> Location:
-    if holds_final_model(folder):  # `latest` tells only of that, and training may have been resumed since
+    # Beside a Trainer's steps, `latest` tells only of the final model, and training may have been resumed since.
+    if matching(folder, ["checkpoint-*/latest"]) or holds_final_model(folder):
         own = [step for step in steps_of_run(folder, depth=1) if series_folder(step) == folder]
         if any(step.format and step.tag.parent != folder for step in own):
             return _choose(folder, own, notes)
