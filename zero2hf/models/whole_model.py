@@ -12,7 +12,7 @@ from zero2hf.core.checkpoint import main_dtype
 from zero2hf.core.model import Document, Model, Tensors, json_bytes
 from zero2hf.engine.compare import same_values
 from zero2hf.errors import ModelError
-from zero2hf.libraries import import_modules
+from zero2hf.libraries import skeleton_of
 from zero2hf.libraries.skeleton import Skeleton
 from zero2hf.models.matching.completion import is_named
 from zero2hf.notes import Notes
@@ -28,17 +28,12 @@ def require_skeleton(
     document: Document, architecture: str, dtype: DType, origin: Path, options: ModelOptions
 ) -> Skeleton:
     """The model of a config as the class `architecture`, whichever class the config names."""
-    from zero2hf.libraries.transformers.classes import find_classes
-
-    import_modules(options.imports)
-    document = document | {"architectures": [architecture]}
-    classes = find_classes(document, [origin.parent] if options.trust_remote_code else [], bool(options.imports), {})
-    if not classes or not classes.declared:
+    skeleton: Skeleton | None = skeleton_of(origin, options, document | {"architectures": [architecture]}, dtype)
+    if skeleton is None or skeleton.name != architecture:
         raise ModelError(
             f"transformers has no {architecture} for the type '{document.get('model_type')}'. "
             "Check the family, upgrade transformers, or pass --import."
         )
-    skeleton: Skeleton = classes.skeleton(classes.declared, document, dtype, origin)
     return skeleton
 
 
