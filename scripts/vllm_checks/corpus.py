@@ -58,6 +58,13 @@ CASES = (
     Case("deepseek_v3", 2, 2),
     Case("deepseek_v3", 2, 1, True),
     Case("deepseek_v3_plain", 2),
+    Case("deepseek_v2", 2, 2),
+    Case("glm4_moe", 2, 2),
+    Case("gpt_oss", 2, 2),
+    Case("gpt_oss", 2, 1, True),
+    Case("olmoe", 2, 2),
+    Case("nemotron", 2, 2),
+    Case("nemotron_tied", 1, 2),
 )
 
 

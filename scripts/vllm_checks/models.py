@@ -36,6 +36,7 @@ _DEEPSEEK = _SPARSE | {
     "topk_method": "noaux_tc",
     "scoring_func": "sigmoid",
 }
+_GLM = _SPARSE | {"n_routed_experts": 4, "moe_intermediate_size": 64, "head_dim": 4, "num_nextn_predict_layers": 0}
 # By name: the model type and its config.
 MODELS = {
     "gpt2": ("gpt2", _GPT2),
@@ -56,6 +57,12 @@ MODELS = {
         _DEEPSEEK | {"q_lora_rank": None, "n_shared_experts": 1, "first_k_dense_replace": 0},
     ),
     "deepseek_v3_tied": ("deepseek_v3", _DEEPSEEK | _TIED | {"q_lora_rank": None}),
+    "deepseek_v2": ("deepseek_v2", _DEEPSEEK | {"topk_method": "group_limited_greedy", "scoring_func": "softmax"}),
+    "glm4_moe": ("glm4_moe", _GLM | {"num_hidden_layers": 3, "attention_bias": True, "use_qk_norm": True}),
+    "gpt_oss": ("gpt_oss", _SPARSE | {"num_local_experts": 4, "intermediate_size": 64, "head_dim": 4}),
+    "olmoe": ("olmoe", _SPARSE | {"num_experts": 3, "intermediate_size": 64, "pad_token_id": None}),
+    "nemotron": ("nemotron", _DECODER | {"head_dim": 4}),
+    "nemotron_tied": ("nemotron", _DECODER | _TIED | {"head_dim": 4, "attention_bias": True, "mlp_bias": True}),
 }
 # Sizes that the CPU kernels can run, and not only hold.
 _RUNNABLE = {

@@ -25,7 +25,7 @@ def assert_like_offline(folder, when, source, processes, dtype, tp, pp=1, ep=Non
     zero2hf.reshard(source, offline, format="vllm", config=folder / "model", dtype=dtype, tp=tp, pp=pp, ep=ep)
     for process in range(processes):
         stage, rank = divmod(process % (tp * pp), tp)
-        name = f"model-pp-{stage}-tp-{rank}" if pp > 1 else f"model-rank-{rank}"
+        name = f"model-tp{tp}-" + (f"pp-{stage}-tp-{rank}" if pp > 1 else f"rank-{rank}")
         expected = load_file(offline / f"{name}-part-0.safetensors")
         assert_same(load_file(folder / f"{when}_shard_{process}.safetensors"), expected)
 

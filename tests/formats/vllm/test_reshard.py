@@ -1,6 +1,7 @@
 """`reshard --format vllm`, from every kind of source to the files that vLLM wrote."""
 
 import json
+import re
 import tarfile
 
 import pytest
@@ -29,11 +30,16 @@ def layout_of(case):
     return sizes | {"num_layers_per_pp_rank": facts.get("layers_per_stage")}
 
 
+def without_size(name):
+    return re.sub(r"^model-tp\d+-", "model-", name)
+
+
 def ranks_in(folder):
     """As vLLM reads them: by the files' names, whatever the parts."""
     tensors = {}
     for path in folder.glob("*.safetensors"):
-        part = {f"{path.name.partition('-part-')[0]}/{key}": tensor for key, tensor in load_file(path).items()}
+        rank = without_size(path.name).partition("-part-")[0]
+        part = {f"{rank}/{key}": tensor for key, tensor in load_file(path).items()}
         assert not part.keys() & tensors.keys()
         tensors |= part
     assert tensors
@@ -59,7 +65,9 @@ def test_from_hugging_face(saved, out, name):
     case = saved(name)
     reshard(model_of(case), out, **layout_of(case))
     assert_same(ranks_in(out), ranks_in(case.checkpoint))
-    assert {path.name for path in out.glob("*.safetensors")} == {p.name for p in case.checkpoint.glob("*.safetensors")}
+    written, usual = ({path.name for path in folder.glob("*.safetensors")} for folder in (out, case.checkpoint))
+    assert set(map(without_size, written)) == usual
+    assert written.isdisjoint(usual) == (case.facts["tp"] > 1)  # so that vLLM finds none at a size of its own choice
 
 
 @pytest.mark.parametrize("name", WIDE)
@@ -98,7 +106,7 @@ def test_parts_are_bounded_and_stale_ones_go(saved, out):
     case = saved("qwen2_tp2")
     reshard(model_of(case), out, tp=2, max_shard_size=50_000)
     assert_same(ranks_in(out), ranks_in(case.checkpoint))
-    sizes = [sum(t.nbytes for t in load_file(path).values()) for path in out.glob("model-rank-1-*")]
+    sizes = [sum(t.nbytes for t in load_file(path).values()) for path in out.glob("model-tp2-rank-1-*")]
     assert len(sizes) > 4 and max(sizes) <= 50_000
 
     with pytest.raises(OutputError, match="--force"):
@@ -111,7 +119,7 @@ def test_running_again_checks_every_byte(saved, out):
     source = model_of(saved("qwen2_tp2"))
     reshard(source, out, tp=2)
     assert reshard(source, out, tp=2).status == "already resharded"
-    flip_bit(out / "model-rank-1-part-0.safetensors", 100_000)
+    flip_bit(out / "model-tp2-rank-1-part-0.safetensors", 100_000)
     with pytest.raises(OutputError, match="--force"):
         reshard(source, out, tp=2)
 
@@ -129,7 +137,9 @@ def test_the_folder_says_how_to_load_it(saved, out, capsys):
         "pipeline-parallel-size": 2,
         "enable-expert-parallel": True,
         "moe-backend": "triton",
+        "model-loader-extra-config": '{"pattern": "model-tp2-pp-{pp_rank}-tp-{tp_rank}-part-{part}.safetensors"}',
     }
+    assert (out / "model-tp2-pp-1-tp-0-part-0.safetensors").exists()
     assert "VLLM_PP_LAYER_PARTITION=1,2 vllm serve" in (out / "vllm_serve.yaml").read_text()
     assert f"VLLM_PP_LAYER_PARTITION=1,2 vllm serve {out} --load-format sharded_state" in printed
     assert "only with --tensor-parallel-size 2" in warned and "64 wide" in warned
@@ -223,11 +233,17 @@ _TWELVE_HEADS = {"num_attention_heads": 12, "intermediate_size": 96}
         ("gpt2", {"scale_attn_weights": False}, 1, ModelError, "scale_attn_weights is False"),
         ("deepseek_v3", {"rope_interleave": False}, 1, ModelError, "rope_interleave is False"),
         ("deepseek_v3", {"scoring_func": "softmax"}, 1, ModelError, "scoring_func is 'softmax'"),
+        ("olmoe", {"rms_norm_eps": 1e-3}, 1, ModelError, "rms_norm_eps is 0.001"),
+        ("gpt_oss", {"layer_types": ["full_attention"] * 2}, 1, ModelError, "window in every other layer"),
         ("phi3", {}, 1, ModelError, "not for 'phi3'"),
     ],
 )
-def test_models_that_vllm_would_refuse_or_get_wrong(tmp_path, out, name, changes, tp, error, message):
-    source = megatron.save_model(name, tmp_path / "model", **changes)
+def test_models_that_vllm_would_refuse_or_get_wrong(saved, tmp_path, out, name, changes, tp, error, message):
+    if name in ("olmoe", "gpt_oss"):
+        source = model_of(saved(f"tiny_{name}_tp2_pp2"))
+        edit_json(source / "config.json", **changes)
+    else:
+        source = megatron.save_model(name, tmp_path / "model", **changes)
     with pytest.raises(error, match=message):
         reshard(source, out, tp=tp)
     assert not out.exists()

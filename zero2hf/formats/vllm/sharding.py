@@ -10,7 +10,7 @@ from zero2hf.core.model import Tensors
 from zero2hf.core.parallel import require_divisor, with_rows
 from zero2hf.errors import ModelError, UsageError
 from zero2hf.formats.vllm.tables import MODEL_TABLES, VERSION, Entries, Entry, ModelTable
-from zero2hf.tensors import FLOAT32, Constant, LazyTensor, join, narrow, permute, stack
+from zero2hf.tensors import FLOAT32, Constant, LazyTensor, join, narrow, permute, select, stack
 from zero2hf.text import count, some
 from zero2hf.transforms import rounded
 
@@ -52,17 +52,18 @@ def table_of(model_type: object) -> ModelTable:
 
 
 def _is_routed(entry: Entry) -> bool:
-    return any("{expert}" in part for part in entry.parts)
+    return entry.is_stacked or any("{expert}" in part for part in entry.parts)
 
 
-def known_names(config: Any) -> set[str]:
-    """The Hugging Face tensors that vLLM's model of `config` is made from."""
+def known_names(config: Any) -> dict[str, bool]:
+    """The Hugging Face tensors that vLLM's model of `config` is made from, and whether it holds each in float32."""
     table = table_of(config.model_type)
     experts = range(getattr(config, table.experts) if table.experts else 1)
-    known = {table.embedding, HEAD, *table.others}
+    known = dict.fromkeys((table.embedding, HEAD, *table.others), False)
     for layer in range(config.num_hidden_layers):
-        parts = [part for entry in table.layer(config, layer).values() for part in entry.parts]
-        known.update(f"{table.layers}.{layer}.{part.format(expert=expert)}" for part in parts for expert in experts)
+        for entry in table.layer(config, layer).values():
+            parts = {part.format(expert=expert) for part in entry.parts for expert in experts}
+            known |= {f"{table.layers}.{layer}.{part}": entry.is_float32 for part in parts}
     return known
 
 
@@ -115,16 +116,16 @@ class Sharding:
     @property
     def expert_width(self) -> int | None:
         """The intermediate size of a routed expert on one rank."""
-        found = (entry for entry in self._entries() if _is_routed(entry) and entry.split == "rows")
+        found = (entry for entry in self._entries() if _is_routed(entry) and entry.split == "columns")
         if entry := next(found, None):
-            return self._tensors[self._names(entry)[0]].shape[0] // (1 if self._expert_parallel else self._tp)
+            return self._length(entry) // (1 if self._expert_parallel else self._tp)
         return None
 
     def _entries(self) -> Iterable[Entry]:
         return (entry for entries in self._stages for entry in entries.values())
 
     def _names(self, entry: Entry) -> list[str]:
-        experts = range(self._experts if _is_routed(entry) else 1)
+        experts = range(self._experts if _is_routed(entry) and not entry.is_stacked else 1)
         return [part.format(expert=expert) for expert in experts for part in entry.parts]
 
     def _require_known_settings(self) -> None:
@@ -151,7 +152,7 @@ class Sharding:
         is_first, is_last = is_first or table.ends_everywhere, is_last or table.ends_everywhere
         entries: Entries = {}
         if is_first and not (is_last and tied and table.shares_tied):
-            entries[table.embedding] = Entry("rows", (table.embedding,), "padded vocabulary")
+            entries[table.embedding_key or table.embedding] = Entry("rows", (table.embedding,), "padded vocabulary")
         for layer in layers:
             prefix = f"{table.layers}.{layer}."
             for key, entry in table.layer(self._config, layer).items():
@@ -176,8 +177,8 @@ class Sharding:
                 matched[name] = permute(tensors[name], 1, 0)
         if lacking := [name for name in needed if name not in matched]:
             raise ModelError(f"There is nothing for {some(lacking)}, which {model} needs. Check --config.")
-        biases = {name: FLOAT32 for name in matched if name.endswith(".e_score_correction_bias")}
-        return rounded(Tensors(matched, dtypes=biases))
+        wide = {name: FLOAT32 for entry in self._entries() if entry.is_float32 for name in entry.parts}
+        return rounded(Tensors(matched, dtypes=wide))
 
     def _pad_vocabulary(self) -> None:
         tokens = self._config.vocab_size
@@ -201,7 +202,7 @@ class Sharding:
                         f"and expects {expected}. Check --config, or keep this model in transformers."
                     )
             elif entry.split in _AXES and not (self._expert_parallel and _is_routed(entry)):
-                widths.setdefault(entry.width, self._tensors[entry.parts[0].format(expert=0)].shape[_AXES[entry.split]])
+                widths.setdefault(entry.width, self._length(entry))
         one_each = self._expert_parallel or self._table.needs_expert_per_rank
         groups = "num_key_value_heads", self._kv_heads
         require_divisor("--tp", self._tp, widths, groups=groups, experts=self._experts if one_each else None)
@@ -209,12 +210,32 @@ class Sharding:
     def _made(self, entry: Entry, rank: int) -> LazyTensor:
         if entry.split == "one":
             return Constant(FLOAT32, (), 1)
+        if entry.is_stacked:
+            return self._cut_stacked(entry, rank)
         if not _is_routed(entry):
             return self._cut(entry, entry.parts, rank)
         experts = range(self._experts)
         if self._expert_parallel:
             entry, experts = entry._replace(split="copy"), _experts_of_ranks(self._experts, self._tp)[rank]
         return stack([self._cut(entry, [part.format(expert=n) for part in entry.parts], rank) for n in experts])
+
+    def _cut_stacked(self, entry: Entry, rank: int) -> LazyTensor:
+        tensor = self._tensors[entry.parts[0]]
+        is_matrix = len(tensor.shape) == 3
+        if self._expert_parallel:
+            own = _experts_of_ranks(self._experts, self._tp)[rank]
+            tensor = narrow(tensor, 0, own.start, len(own))
+        elif entry.split == "first":
+            tensor = Constant(tensor.dtype, tensor.shape) if rank else tensor
+        else:
+            tensor = _share(tensor, 2 if is_matrix and entry.split == "rows" else 1, rank, self._tp)
+        # Expert by expert, so that no block of the result draws on the whole stack.
+        return stack([permute(select(tensor, n), 1, 0) for n in range(tensor.shape[0])]) if is_matrix else tensor
+
+    def _length(self, entry: Entry) -> int:
+        """Of the axis along which an entry is cut."""
+        shape = self._tensors[entry.parts[0].format(expert=0)].shape
+        return shape[-1 - _AXES[entry.split]] if entry.is_stacked else shape[_AXES[entry.split]]
 
     def _cut(self, entry: Entry, names: Sequence[str], rank: int) -> LazyTensor:
         parts = [self._tensors[name] for name in names]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import shlex
 from collections.abc import Callable, Mapping
@@ -20,27 +21,31 @@ from zero2hf.errors import ModelError, UsageError
 from zero2hf.filesystems.files import list_folder, matching
 from zero2hf.formats.base import Named, Target
 from zero2hf.formats.vllm.sharding import Sharding, known_names, table_of
-from zero2hf.formats.vllm.tables import VERSION
+from zero2hf.formats.vllm.tables import VERSION, ModelTable
 from zero2hf.libraries.side_files import has_tokenizer
-from zero2hf.libraries.transformers.config import with_dtype
 from zero2hf.models.whole_model import checked_model, with_usual_names
 from zero2hf.notes import Notes
 from zero2hf.options import LayoutRequest
 from zero2hf.tensors import BFLOAT16, FLOAT16, FLOAT32, DType, LazyTensor
 from zero2hf.text import some
-from zero2hf.transforms import all_in, rounded
+from zero2hf.transforms import rounded
 
 _PARTITION = "VLLM_PP_LAYER_PARTITION"
 _KERNEL_WIDTH = 128  # FlashInfer's TRTLLM kernels and ROCm's AITER pad each expert to a multiple of up to this
 _SETTINGS = "vllm_serve.yaml"
-_PATTERNS = ("model-rank-*-part-*.safetensors", "model-pp-*-tp-*-part-*.safetensors")
-_FILE = re.compile(r"model-(?:rank|pp-([0-9]{1,9})-tp)-([0-9]{1,9})-part-[0-9]+\.safetensors")
+_PATTERNS = tuple(f"model-{start}*-part-*.safetensors" for start in ("rank-", "pp-", "tp[0-9]"))
+_FILE = re.compile(r"model-(?:tp[0-9]+-)?(?:rank|pp-([0-9]{1,9})-tp)-([0-9]{1,9})-part-[0-9]+\.safetensors")
 
 
-def _file_name(tp_rank: int, stage: int | None, part: int) -> str:
-    """`stage` is `None` without pipeline parallelism."""
-    rank = f"rank-{tp_rank}" if stage is None else f"pp-{stage}-tp-{tp_rank}"
-    return f"model-{rank}-part-{part}.safetensors"
+def _file_pattern(layout: Layout) -> str:
+    """vLLM's default, but with a TP size above 1 in front.
+
+    At a smaller size vLLM would take the first ranks' files and serve a wrong model. These it finds only by the
+    pattern, which comes with the right size.
+    """
+    size = f"tp{layout.tp}-" if layout.tp > 1 else ""
+    rank = "pp-{pp_rank}-tp-{tp_rank}" if layout.pp > 1 else "rank-{tp_rank}"
+    return f"model-{size}{rank}-part-{{part}}.safetensors"
 
 
 def _requested_layout(request: LayoutRequest) -> Layout:
@@ -51,11 +56,13 @@ def _requested_layout(request: LayoutRequest) -> Layout:
     return Layout(tp, request.pp or len(request.num_layers_per_pp_rank or [0]), ep)
 
 
-def _in_one_dtype(tensors: Mapping[str, LazyTensor], dtype: DType, is_asked: bool) -> dict[str, LazyTensor]:
-    """vLLM holds all but the routers' correction bias in the model's dtype."""
+def _in_one_dtype(
+    tensors: Mapping[str, LazyTensor], known: Mapping[str, bool], dtype: DType, is_asked: bool
+) -> dict[str, LazyTensor]:
+    """vLLM holds all but a few of the routers' tensors in the model's dtype."""
     if dtype not in (BFLOAT16, FLOAT16, FLOAT32):
         raise UsageError(f"vLLM does not run in {dtype}. Pass --dtype bf16, fp16 or fp32.")
-    dtypes = all_in(tensors, dtype)
+    dtypes = {name: dtype for name in tensors if not known.get(name)}
     odd = [name for name in dtypes if tensors[name].dtype != dtype]
     if not is_asked and (lossy := [name for name in odd if tensors[name].dtype.itemsize >= dtype.itemsize]):
         raise ModelError(
@@ -100,11 +107,17 @@ def _settings(sharding: Sharding, layout: Layout, dtype: DType, notes: Notes) ->
             "then load these files wrongly, so keep --moe-backend triton on a GPU. On a CPU, leave it out."
         )
     if layout.tp > 1:
+        settings["model-loader-extra-config"] = json.dumps({"pattern": _file_pattern(layout)})
         notes.warn(
-            f"Load these files only with --tensor-parallel-size {layout.tp}. "
-            "At a smaller size vLLM merely logs warnings, and then serves a wrong model."
+            f"Give vLLM the files' pattern only with --tensor-parallel-size {layout.tp}. Without the pattern it finds "
+            "no files; with it and a smaller size it merely logs warnings, and serves a wrong model."
         )
     return settings
+
+
+def _yaml_scalar(value: object) -> str:
+    text = str(value).lower()
+    return f"'{text}'" if text.startswith("{") else text
 
 
 def _settings_file(settings: Mapping[str, object], environment: Mapping[str, str]) -> bytes:
@@ -113,7 +126,7 @@ def _settings_file(settings: Mapping[str, object], environment: Mapping[str, str
     lines = [
         f"# The weights beside this file are cut for vLLM {VERSION} with these settings, and for no others:",
         f"#   {variables}vllm serve FOLDER --config FOLDER/{_SETTINGS}",
-        *(f"{name}: {str(value).lower()}" for name, value in settings.items()),
+        *(f"{name}: {_yaml_scalar(value)}" for name, value in settings.items()),
     ]
     return "\n".join([*lines, ""]).encode()
 
@@ -143,21 +156,26 @@ class VllmTarget(Target[Resharding]):
         (tp, pp, _), sharding = _requested_layout(layout), _sharding(model, layout)
         return [partial(sharding.tensors_of, rank, stage) for stage in range(pp) for rank in range(tp)]
 
-    def _checked(self, model: Model, architecture: str) -> Model:
-        """Exactly the model of its config, under the tables' names and in one dtype."""
+    def _checked(self, model: Model, table: ModelTable) -> Model:
+        """Exactly the model of its config, under the tables' names and in one dtype, with the config for vLLM."""
         options = self.source.model_options
-        model = checked_model(model, architecture, self.source.location.tag, options, self.source.notes)
+        model = checked_model(model, table.architecture, self.source.location.tag, options, self.source.notes)
         assert model.weights and model.skeleton
-        if not model.weights.values.keys() <= known_names(model.skeleton.model.config):
+        config = model.skeleton.model.config
+        known = known_names(config)
+        if not model.weights.values.keys() <= known.keys():
             model = with_usual_names(model)
         assert model.weights
-        return replace(model, weights=Tensors(_in_one_dtype(model.weights.values, model.dtype, bool(options.dtype))))
+        tensors = _in_one_dtype(model.weights.values, known, model.dtype, bool(options.dtype))
+        document = {**model.config, **table.spelled_out, **table.corrections(config)}
+        files = {**model.files, "config.json": json_bytes(document)}
+        return replace(model, weights=Tensors(tensors), files=files)
 
     def plan(self, model: Model) -> Plan[Resharding]:
         self.require_plain(model)
         where, notes, output = self.source.location.tag, self.source.notes, self.folder
         layout, table = _requested_layout(self.layout), table_of(model.config.get("model_type"))
-        model = self._checked(model, table.architecture)
+        model = self._checked(model, table)
         sharding, dtype, counts = _sharding(model, self.layout), model.dtype, self.layout.num_layers_per_pp_rank
         settings = _settings(sharding, layout, dtype, notes)
         environment = {_PARTITION: ",".join(map(str, counts))} if counts and layout.pp > 1 else {}
@@ -165,14 +183,13 @@ class VllmTarget(Target[Resharding]):
             notes.warn("No tokenizer was found. Pass --config with the model's folder, or give vLLM --tokenizer.")
 
         files = {
-            _file_name(rank, stage if layout.pp > 1 else None, number): safetensors_layout(part)
+            _file_pattern(layout).format(tp_rank=rank, pp_rank=stage, part=number): safetensors_layout(part)
             for stage, rank in product(range(layout.pp), range(layout.tp))
             for number, part in enumerate(_parts(sharding.tensors_of(rank, stage), self.options.max_shard_size))
         }
         beside = {
             **model.files,
             _SETTINGS: _settings_file(settings, environment),
-            "config.json": json_bytes(with_dtype({**model.config, **table.spelled_out}, dtype)),
         }
         files |= {name: FileLayout.of_bytes(content) for name, content in beside.items()}
         words = ["vllm", "serve", str(output)]
