@@ -23,6 +23,7 @@ _SMALL = {
     **dict.fromkeys(("r", "init_r", "adapter_len", "num_subspaces", "effective_rank", "n_tasks", "num_tasks"), 2),
     **dict.fromkeys(("block_size", "oft_block_size", "vector_length", "group_size", "u", "xlora_size"), 4),
     **dict.fromkeys(("encoder_hidden_size", "n_frequency", "theta_d_length", "num_vectors", "total_step"), 8),
+    **dict.fromkeys(("opt_projection_epsilon", "opt_projection_format_epsilon"), 8.0),
     "num_virtual_tokens": 3,
     "cpt_token_ids": [1, 2, 3],
     "token_indices": [7, 3],
@@ -33,7 +34,7 @@ _SMALL = {
     "feedforward_modules": [],
     "sparse_rate": 0.1,
 }
-# Not drawn: they describe the model, make its outputs random, need a callback, or train what PEFT has no file for.
+# Not drawn: they describe the model, make its outputs random, need a callback, or train what PEFT does not load.
 _FIXED = {"inference_mode", "fan_in_fan_out", "progressbar", "sample_at_inference", "use_asa", "use_trainable_adapters"}
 _NOT_MERGED = "kasa_config", "use_bdlora", "alora_invocation_tokens"
 

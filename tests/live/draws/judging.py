@@ -31,6 +31,20 @@ def _convert(draw):
     return convert(STEP, "out", **options)
 
 
+def _convert_as_advised(draw):
+    """Where no file names the head's class and the tensors fit several, the refusal asks for a config that does."""
+    trained_as = ARCHITECTURES[draw.architecture].trained_as
+    try:
+        return _convert(draw)
+    except zero2hf.ModelError as error:
+        is_named = draw.saver == "trainer" or draw.settings.get("task_type")
+        if is_named or not trained_as or "Set architectures" not in str(error):
+            raise
+    config = json.loads((STEP / "config.json").read_text()) | {"architectures": [trained_as.__name__]}
+    (STEP / "config.json").write_text(json.dumps(config))
+    return _convert(draw)
+
+
 def _load_model(draw, folder):
     architecture = ARCHITECTURES[draw.architecture]
     if Path(folder).resolve() == Path("base").resolve():
@@ -51,7 +65,7 @@ def _loaded(draw, result):
         yield _load_model(draw, result.model_dir)
         return
     stacked = draw.wrapping == "stacked"
-    folder = result.adapter_dir / draw.adapter if stacked else result.adapter_dir
+    folder = result.adapter_dir / draw.adapter if (result.adapter_dir / draw.adapter).exists() else result.adapter_dir
     named = peft.PeftConfig.from_pretrained(folder).base_model_name_or_path
     for base in {Path(named), result.model_dir or Path(named)}:
         model = _load_model(draw, base)
@@ -96,7 +110,7 @@ def _verdict(draw):
     if _gap(draw, draw.build(), live) < 2 * TOLERANCE[draw.precision]:
         return UNTRAINABLE, "training hardly changed the outputs"
     try:
-        result = _convert(draw)
+        result = _convert_as_advised(draw)
     except zero2hf.Error as error:
         return (REFUSED if _lost(draw, live) else WRONG), f"refused: {error}"
     torch.manual_seed(draw.seed + 1)  # what loading initialises at random must not be right by chance

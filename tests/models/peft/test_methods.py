@@ -41,10 +41,9 @@ def working_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_the_file_is_pefts_own(tmp_path, method):
-    is_named = method not in ("ADAPTION_PROMPT", "XLORA")
-    saved_step(method, "named" if is_named else "model")
-    real = tmp_path / "real" / ("mine" if is_named else "")
-    shutil.copy(real / "adapter_config.json", "step")
+    saved_step(method)
+    real = tmp_path / "real/mine"
+    shutil.copytree(real, "step/mine", ignore=shutil.ignore_patterns("*.safetensors"))
     expected = tensors_in(real)
     expected = {key: value for key, value in expected.items() if "shira_indices" not in key}  # loading draws them again
     assert_same(tensors_in(zero2hf.convert("step", "out").adapter_dir), expected)

@@ -111,13 +111,31 @@ class AdapterSet:
         adapter = AdapterParts(name, config, tensors, is_copied=True)
         if own and not adapter.absent_factors and all(tensor.numel for tensor in tensors.values()):
             return [adapter]
-        if name == _REFERENCE and not self._options.adapter:
+        if (name == _REFERENCE or self._using("XLORA")) and not self._options.adapter:
             return []
         raise ModelError(
             f"The adapter '{name}' was frozen, so it is not in the checkpoint, and its weights in "
             f"{config.origin.parent} are hollow or missing. Copy the {name} adapter that training loaded there; "
             f"or pass --adapter {min(trained)} to export the trained one without it."
         )
+
+    def _using(self, *methods: str) -> str | None:
+        """The first adapter with one of `methods`."""
+        return next((name for name, config in self._configs.items() if config.method in methods), None)
+
+    def _name_unnamed(self, parts: SplitWeights) -> None:
+        """Only a config tells the name of an adaption prompt or an X-LoRA, whose tensors pass for `default`'s.
+
+        X-LoRA loads its experts from the folders that its config names, so those without a config can be left out.
+        """
+        name = self._using("ADAPTION_PROMPT", "XLORA")
+        if not name or DEFAULT not in parts.adapters:
+            return
+        config = self._configs[name]
+        if config.document.get("use_trainable_adapters"):
+            raise ModelError(f"{config.origin} trained X-LoRA's experts, which PEFT would not load. Use --raw.")
+        own = parts.adapters.pop(DEFAULT)
+        parts.adapters = {name: own} | {other: each for other, each in parts.adapters.items() if other in self._configs}
 
     def _require_clear_choice(self, trained: Collection[str], frozen: Mapping[str, AdapterConfig]) -> None:
         """Refuse a merge that may be another model than the one that was trained."""
@@ -142,11 +160,9 @@ class AdapterSet:
     def gather(self, parts: SplitWeights, rescue: bool) -> list[AdapterParts]:
         """The adapters to export, those in the checkpoint first."""
         chosen = self._options.adapter
-        mixes_experts = self.main_config.get("peft_type") == "XLORA"
-        if mixes_experts:
-            _drop_experts(parts, self._config_for(DEFAULT, [DEFAULT]))
+        self._name_unnamed(parts)
         trained = [name for name, weights in parts.adapters.items() if any(w.tensor for w in weights.values())]
-        frozen = self._frozen(trained) if trained and not mixes_experts else {}
+        frozen = self._frozen(trained) if trained else {}
         names = [*trained, *frozen]
         if chosen and chosen not in names:
             raise ModelError(f"The model has no adapter '{chosen}'. Give --adapter one of: {some(names, 9)}.")
@@ -190,13 +206,6 @@ class AdapterSet:
             cls = fit.skeleton.model_class
             document["auto_mapping"] = {"base_model_class": cls.__name__, "parent_library": cls.__module__}
         return Adapter(adapter.name, adapter_tensors(adapter, base, dtype, self._options.adapter_dtype), document)
-
-
-def _drop_experts(parts: SplitWeights, config: AdapterConfig) -> None:
-    """X-LoRA saves only its classifier, and loads its experts from the folders that its config names."""
-    if config.document.get("use_trainable_adapters"):
-        raise ModelError(f"{config.origin} trained X-LoRA's experts, for which PEFT has no file. Use --raw.")
-    parts.adapters = {DEFAULT: parts.adapters.get(DEFAULT, {})}
 
 
 def beside_model(result: Adapter, adapter: AdapterParts, parts: SplitWeights) -> Adapter:
