@@ -19,7 +19,7 @@ from zero2hf.engine.memory import load_tensors
 from zero2hf.engine.reader import Reader
 from zero2hf.filesystems import write_back
 from zero2hf.filesystems.files import whole_file
-from zero2hf.tensors import FLOAT32, Striped, lazy
+from zero2hf.tensors import FLOAT32, RowWise, Striped, lazy
 
 LIST_MODULES = """
 import sys
@@ -117,3 +117,18 @@ def test_threads_beyond_the_cores_start_only_for_waiting_work():
     used = set()
     pool.run_all(lambda _: (used.add(threading.get_ident()), time.sleep(0.001)), range(200), 1000, lambda: False)
     assert len(used) <= pool.busy_threads()
+
+
+def test_arithmetic_gets_no_more_threads_on_slow_storage(striped, in_flight, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
+    monkeypatch.setattr(lazy, "BLOCK_ELEMENTS", 64)
+    used = set()
+
+    def double(rows, _):
+        used.add(threading.get_ident())
+        return rows * 2
+
+    tensors, values = striped
+    loaded = load_tensors({name: RowWise(tensors[name], double) for name in list(tensors)[:40]}, Reader())
+    assert torch.equal(torch.stack(list(loaded.values())), values[:40] * 2)
+    assert 1 < len(used) <= pool.busy_threads()

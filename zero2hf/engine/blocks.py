@@ -95,4 +95,5 @@ def run_task(
 
 def for_each_block(tensors: Sequence[LazyTensor], reader: Reader, work: Callable[[Block], None]) -> None:
     """Call `work` on the reader's threads. The blocks do not depend on how many there are."""
-    reader.run(lambda task: run_task(task, tensors, reader, work), tasks_of(tensors))
+    computes = any(tensor.needs_torch for tensor in tensors)
+    reader.run(lambda task: run_task(task, tensors, reader, work), tasks_of(tensors), computes)

@@ -82,9 +82,12 @@ class Reader:
         most = _READS_IN_FLIGHT if stacks_are_limited() else _MOST_HELPERS
         return ThreadPoolExecutor(max(1, min(most, self._descriptors.capacity)), "zero2hf-read")
 
-    def run(self, work: Callable[[Task], None], tasks: Iterable[Task]) -> None:
-        """Run tasks that read through this reader, on as many of its threads as the storage calls for."""
-        run_all(work, tasks, self.threads, self._descriptors.are_slow)
+    def run(self, work: Callable[[Task], None], tasks: Iterable[Task], computes: bool = False) -> None:
+        """Run tasks that read through this reader, on as many of its threads as the storage calls for.
+
+        If they compute with torch, no thread is added just to wait, since each keeps some 20 MB of temporaries.
+        """
+        run_all(work, tasks, self.threads, lambda: not computes and self._descriptors.are_slow())
 
     @contextmanager
     def borrow(self, nbytes: int) -> Iterator[memoryview]:
