@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from zero2hf.errors import ModelError
-from zero2hf.filesystems.files import read_json
+from zero2hf.filesystems.files import is_file, read_json
 from zero2hf.tensors import FLOAT32, DType
 
 if TYPE_CHECKING:
@@ -54,6 +54,8 @@ def _library(package: str) -> Library:
 
 def find_library(config: Path) -> Library | None:
     """`None` for a file that is no model's config."""
+    if not is_file(config):  # a config made from Megatron's arguments is known by their folder
+        return None
     return next((library for library in map(_library, _PACKAGES) if library.claims(config)), None)
 
 
