@@ -83,12 +83,19 @@ def without_tied_copies(tensors: Mapping[str, LazyTensor], skeleton: Skeleton) -
     return kept
 
 
+def _is_skipped(name: str, skeleton: Skeleton) -> bool:
+    """Whether loading passes over it, as over the multi-token prediction layers that follow a model's own."""
+    layer, document = re.match(r"model\.layers\.(\d+)\.", name), skeleton.document
+    is_mtp = layer and document.get("num_nextn_predict_layers") and int(layer[1]) >= document["num_hidden_layers"]
+    return bool(is_mtp) or skeleton.ignores(name)
+
+
 def _without_leftovers(
     tensors: Mapping[str, LazyTensor], skeleton: Skeleton, options: ModelOptions, notes: Notes
 ) -> dict[str, LazyTensor]:
     strays = [name for name in tensors if skeleton.target(name) is None]
     leftovers = {name for name in strays if is_derived(name) or is_named(name, options.extra)}
-    if unnamed := [name for name in strays if name not in leftovers and skeleton.ignores(name)]:
+    if unnamed := [name for name in strays if name not in leftovers and _is_skipped(name, skeleton)]:
         raise ModelError(
             f"{skeleton.name} does not load {some(unnamed)}, so the output would be without them. "
             "If that is right, name them with --extra."

@@ -59,6 +59,7 @@ def build(layout, args):
             share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,
             position_embedding_type=args.position_embedding_type,
             rotary_base=args.rotary_base,
+            rotary_percent=args.rotary_percent,
             rope_scaling=args.use_rope_scaling,
             mtp_block_spec=get_gpt_mtp_block_spec(config, spec, False, stage)
             if args.mtp_num_layers and is_last

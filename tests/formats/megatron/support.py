@@ -43,6 +43,8 @@ _DEEPSEEK = _DECODER | {
     "topk_group": 2,
     "first_k_dense_replace": 1,
 }
+_GLM = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12, "routed_scaling_factor": 2.5}
+_GPT_OSS = {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8, "sliding_window": 5, "swiglu_limit": 1.5}
 # By name: the model type and its config.
 MODELS = {
     "gpt2": ("gpt2", {"vocab_size": VOCABULARY, "n_positions": 64, "n_embd": 48, "n_layer": 4, "n_head": 4}),
@@ -54,8 +56,15 @@ MODELS = {
     "qwen2_moe": ("qwen2_moe", _DECODER | _EXPERTS | {"shared_expert_intermediate_size": 56}),
     "qwen3_moe": ("qwen3_moe", _DECODER | _EXPERTS | {"head_dim": 8, "norm_topk_prob": True, "mlp_only_layers": [2]}),
     "deepseek_v3": ("deepseek_v3", _DEEPSEEK | {"rope_scaling": {"rope_type": "yarn", **_YARN}}),
+    "deepseek_v2": ("deepseek_v2", _DEEPSEEK | {"topk_method": "group_limited_greedy", "num_experts_per_tok": 2}),
+    "glm4_moe": (
+        "glm4_moe",
+        _DECODER | _GLM | {"num_nextn_predict_layers": 0, "head_dim": 8, "attention_bias": True, "use_qk_norm": True},
+    ),
+    "gpt_oss": ("gpt_oss", _DECODER | _GPT_OSS),
 }
 VARIANTS = {
+    "nemotron": ("nemotron", _DECODER | {"norm_eps": 1e-3, "head_dim": 8}),
     "gpt2_exact_gelu": ("gpt2", MODELS["gpt2"][1] | {"activation_function": "gelu", "n_inner": 64}),
     "llama_biased": (
         "llama",

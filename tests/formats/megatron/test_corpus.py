@@ -74,7 +74,7 @@ def test_inspect_imports_no_torch(case):
     assert done.returncode == 0, done.stderr
     llama, qwen = map(json.loads, done.stdout.splitlines())
     assert llama["sizes"]["optimizer"] > llama["sizes"]["weights"] > 0
-    assert llama["next_command"].endswith("--family llama_OR_mistral")
+    assert "--family" not in llama["next_command"]
     assert (qwen["parallelism"], qwen["ranks"], qwen["step"]) == ({"tp": 2, "pp": 2, "ep": 2}, 8, 10)
     assert (qwen["format"], qwen["model_class"]) == ("Megatron torch", "Qwen3MoeForCausalLM")
 

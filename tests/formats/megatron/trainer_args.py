@@ -9,6 +9,8 @@ import dataclasses
 
 import torch
 import torch.nn.functional as F
+from megatron.core.activations import squared_relu
+from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
 
@@ -16,7 +18,7 @@ _SWITCHES = (
     *("swiglu", "group-query-attention", "add-qkv-bias", "qk-layernorm", "untie-embeddings-and-output-weights"),
     *("use-rope-scaling", "multi-latent-attention", "moe-router-pre-softmax", "moe-router-enable-expert-bias"),
     *("moe-shared-expert-gate", "bf16", "fp16", "no-load-optim", "no-load-rng"),
-    *("moe-grouped-gemm", "moe-use-legacy-grouped-gemm"),
+    *("moe-grouped-gemm", "moe-use-legacy-grouped-gemm", "squared-relu", "quick-geglu"),
 )
 _VALUES = {
     int: {
@@ -28,6 +30,7 @@ _VALUES = {
         **dict.fromkeys(("num-layers-per-virtual-pipeline-stage", "num-virtual-stages-per-pipeline-rank")),
         **dict.fromkeys(("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers")),
         **{f"{kind}-model-parallel-size": 1 for kind in ("tensor", "pipeline", "expert")},
+        **dict.fromkeys(("window-attn-skip-freq", "yarn-original-max-position-embeddings")),
         "num-query-groups": 1,
         "rotary-base": 10000,
         "make-vocab-size-divisible-by": 128,
@@ -40,6 +43,9 @@ _VALUES = {
         "hidden-dropout": 0.1,
         "attention-dropout": 0.1,
         "mscale": 1.0,
+        "rotary-percent": 1.0,
+        "glu-linear-offset": 0.0,
+        **dict.fromkeys(("activation-func-clamp-value", "yarn-beta-fast", "yarn-beta-slow")),
         "mscale-all-dim": 0.0,
         "moe-router-topk-scaling-factor": None,
     },
@@ -47,6 +53,7 @@ _VALUES = {
         **dict.fromkeys(("rope-type", "ckpt-format", "load", "pipeline-model-parallel-layout")),
         "position-embedding-type": "learned_absolute",
         "normalization": "LayerNorm",
+        "softmax-type": "vanilla",
         "moe-router-score-function": "softmax",
         "transformer-impl": "transformer_engine",
     },
@@ -74,6 +81,9 @@ def parse(flags, tokens, changes):
     parser.add_argument("--norm-epsilon", dest="layernorm_epsilon", type=float, default=1e-5)
     parser.add_argument("--disable-bias-linear", dest="add_bias_linear", action="store_false")
     parser.add_argument("--no-bias-gelu-fusion", dest="bias_gelu_fusion", action="store_false")
+    parser.add_argument("--apply-layernorm-1p", dest="layernorm_zero_centered_gamma", action="store_true")
+    truncates = "yarn_correction_range_round_to_int"
+    parser.add_argument("--no-yarn-correction-range-round-to-int", dest=truncates, action="store_false")
     args, unknown = parser.parse_known_args(flags)
     assert not unknown, unknown
     vars(args).update({"virtual_pipeline_model_parallel_size": _virtual_stages(args), "vocab_size": tokens} | changes)
@@ -87,16 +97,17 @@ def parse(flags, tokens, changes):
 def config_of(args):
     kind = MLATransformerConfig if args.multi_latent_attention else TransformerConfig
     names = {field.name for field in dataclasses.fields(kind)}
-    return kind(
+    activations = {F.silu: args.swiglu, quick_gelu: args.quick_geglu, squared_relu: args.squared_relu, F.gelu: True}
+    config = kind(
         **{name: value for name, value in vars(args).items() if name in names}
         | {
             "num_query_groups": args.num_query_groups if args.group_query_attention else None,
             "num_layers_in_first_pipeline_stage": args.decoder_first_pipeline_num_layers,
             "num_layers_in_last_pipeline_stage": args.decoder_last_pipeline_num_layers,
             "num_moe_experts": args.num_experts,
-            "gated_linear_unit": args.swiglu,
-            "activation_func": F.silu if args.swiglu else F.gelu,
-            "bias_activation_fusion": args.bias_gelu_fusion and not args.swiglu,
+            "gated_linear_unit": args.swiglu or args.quick_geglu,
+            "activation_func": next(filter(activations.get, activations)),
+            "bias_activation_fusion": args.bias_gelu_fusion and not (args.swiglu or args.quick_geglu),
             "use_cpu_initialization": True,
             "pipeline_dtype": torch.float32,
             "transformer_impl": "local",
@@ -104,3 +115,8 @@ def config_of(args):
             "fp16": False,
         }
     )
+    if args.position_embedding_type == "yarn":  # as Megatron-LM 0.19 does
+        vars(config).update({name: value for name, value in vars(args).items() if name.startswith("yarn_")})
+        for name in ("rotary_scaling_factor", "mscale", "mscale_all_dim"):
+            setattr(config, f"yarn_{name}", getattr(args, name))
+    return config

@@ -12,6 +12,15 @@ LLAMA3_FACTOR = 8.0
 LLAMA3_BANDS = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 YARN: _Args = {"original_max_position_embeddings": 4096, "beta_fast": 32, "beta_slow": 1}
 INTERPOLATION = "rotary_seq_len_interpolation_factor"
+YARN_TRUNCATES = "yarn_correction_range_round_to_int"
+# YaRN without latent attention, for which Megatron-LM has flags from 0.19 on.
+PLAIN_YARN: _Args = {
+    **{f"yarn_{name}": value for name, value in YARN.items()},
+    "rotary_scaling_factor": 1.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 0.0,
+    YARN_TRUNCATES: True,
+}
 _NOT_OF_SCALING = ("type", "rope_theta", "partial_rotary_factor")
 PLAIN_LATENT_ROPE: _Args = {"rope_type": "rope", "mscale_all_dim": 0.0}
 ROPE_ARGS = (
@@ -80,6 +89,8 @@ def normalize_rope(args: _Args) -> None:
         args[INTERPOLATION] = None
     if args.get("use_rope_scaling"):
         args.setdefault("rope_scaling_factor", LLAMA3_FACTOR)
+    if args.get("position_embedding_type") == "yarn":
+        args |= {name: value for name, value in PLAIN_YARN.items() if args.get(name) is None}
     if args.get("partial_rotary_factor"):
         args["rotary_percent"] = args["partial_rotary_factor"]
     scaling = args.get("rope_scaling")

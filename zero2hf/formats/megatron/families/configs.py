@@ -34,7 +34,7 @@ def _misfits(family: Family, args: Args) -> Differences:
     free = {ZERO_CENTRED, *family.config.values(), *(name for rule in family.rules for name in RULES[rule].frees)}
     found = _differences(args, {n: v for n, v in (NEUTRAL | family.fixed_args).items() if n not in free})
     needed = [name for name in ("num_experts", "moe_shared_expert_intermediate_size") if name in family.config.values()]
-    return found | {name: f"{name} is not set" for name in needed if not args.get(name)}
+    return found | {name: f"{name} is not set" for name in (*needed, *family.required_args) if not args.get(name)}
 
 
 def fitting_families(args: Args, accepted: Collection[str] = ()) -> list[Family]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -12,17 +12,19 @@ from typing import Any
 
 from zero2hf.errors import ModelError, UsageError
 from zero2hf.filesystems.files import absolute, is_file, read_json
+from zero2hf.formats.base import Named
 from zero2hf.formats.megatron.arguments import Args
 from zero2hf.formats.megatron.families import tables
 from zero2hf.formats.megatron.families.config_rules import RULES
-from zero2hf.tensors import LazyTensor, join, narrow, permute
+from zero2hf.tensors import LazyTensor, join, narrow, permute, reshape, select, stack
 
 _PLACEHOLDERS = {"layer": r"\d+", "expert": r"\d+", "kind": "weight|bias"}
+_EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)(\d+)\.")
 _FIELDS = {
     **dict.fromkeys(("extends", "model_type", "architecture"), str),
     **dict.fromkeys(("tensors", "config", "fixed_config", "fixed_args"), dict),
-    **dict.fromkeys(("rules", "unchecked_args"), list),
-    "transposed": bool,
+    **dict.fromkeys(("rules", "unchecked_args", "required_args"), list),
+    **dict.fromkeys(("transposed", "stacked_experts"), bool),
 }
 
 
@@ -53,6 +55,13 @@ def _runs(tensor: LazyTensor, lengths: Sequence[int]) -> list[LazyTensor]:
     return [narrow(tensor, 0, end - length, length) for end, length in zip(accumulate(lengths), lengths, strict=True)]
 
 
+def _regrouped(tensor: LazyTensor, groups: int) -> LazyTensor:
+    """The first row of each of `groups` runs of rows, then the second of each, and so on."""
+    rows = tensor.shape[0]
+    by_group = reshape(tensor, (groups, rows // groups, tensor.numel // rows))
+    return reshape(permute(by_group, 1, 0, 2), tensor.shape)
+
+
 @dataclass(frozen=True)
 class Family:
     """docs/megatron.md explains the fields."""
@@ -65,7 +74,9 @@ class Family:
     fixed_args: dict[str, Any] = field(default_factory=dict)
     rules: list[str] = field(default_factory=list)
     unchecked_args: list[str] = field(default_factory=list)
+    required_args: list[str] = field(default_factory=list)
     transposed: bool = False
+    stacked_experts: bool = False
 
     @cached_property
     def _by_ours(self) -> list[tuple[re.Pattern[str], list[str]]]:
@@ -91,7 +102,12 @@ class Family:
         return None
 
     def _turned(self, name: str, tensor: LazyTensor) -> LazyTensor:
-        return permute(tensor, 1, 0) if self.transposed and ".linear_" in name and len(tensor.shape) == 2 else tensor
+        is_turned = (self.transposed and ".linear_" in name) or (self.stacked_experts and ".experts." in name)
+        return permute(tensor, 1, 0) if is_turned and len(tensor.shape) == 2 else tensor
+
+    def _alternates(self, name: str) -> bool:
+        """Whether the rows of the gate and the up projection take turns in the Hugging Face tensor."""
+        return self.stacked_experts and ".experts." in name and ".linear_fc1." in name
 
     def split(self, name: str, tensor: LazyTensor, args: Args) -> list[LazyTensor]:
         """A Megatron tensor as its `parts_of`. Raises `ValueError`."""
@@ -100,6 +116,8 @@ class Family:
             runs = _runs(tensor, _group_rows(args) * args["num_query_groups"])
             parts = [join(runs[index::3]) for index in range(3)]
             parts = parts if count == 3 else [join(parts)]
+        elif self._alternates(name):
+            parts = [_regrouped(tensor, 2)]
         elif count == 2:
             parts = _runs(tensor, [tensor.shape[0] // 2] * 2)
         return [self._turned(name, part) for part in parts]
@@ -107,22 +125,55 @@ class Family:
     def fuse(self, name: str, parts: Sequence[LazyTensor], args: Args) -> LazyTensor:
         """The other way from `split`."""
         whole = join([self._turned(name, part) for part in parts])
+        if self._alternates(name):
+            return _regrouped(whole, whole.shape[0] // 2)
         if ".linear_qkv." not in name:
             return whole
         groups = args["num_query_groups"]
         runs = _runs(whole, [rows for rows in _group_rows(args) for _ in range(groups)])
         return join([run for group in range(groups) for run in runs[group::groups]])
 
+    def stacked(self, tensors: Named, origins: dict[str, str]) -> tuple[Named, dict[str, str]]:
+        """Tensors under the table's names as they are on disk, and an origin for each. Raises `ValueError`."""
+        if not self.stacked_experts:
+            return tensors, origins
+        stacks: dict[str, dict[int, str]] = {}
+        for name in tensors:
+            number = _EXPERT_NUMBER.search(name)
+            stacks.setdefault(_EXPERT_NUMBER.sub("", name), {})[int(number[1]) if number else 0] = name
+        values: Named = {}
+        for name, members in stacks.items():
+            if max(members) >= len(members):
+                raise ValueError(f"some of the experts of {name} are missing")
+            values[name] = tensors.get(name) or stack([tensors[members[n]] for n in range(len(members))])
+        return values, {name: origins[members[0]] for name, members in stacks.items()}
+
+    def unstacked(self, tensors: Mapping[str, LazyTensor]) -> Named:
+        """The other way from `stacked`."""
+        values: Named = {}
+        for name, tensor in tensors.items():
+            if self.stacked_experts and ".experts." in name:
+                values |= {
+                    name.replace(".experts.", f".experts.{n}."): select(tensor, n) for n in range(tensor.shape[0])
+                }
+            else:
+                values[name] = tensor
+        return values
+
 
 def _resolved(table: dict[str, Any]) -> dict[str, Any]:
-    """A table on top of the one that it extends. Dictionaries are merged, and all else replaced."""
+    """A table on top of the one that it extends. Dictionaries are merged, and all else replaced.
+
+    A key of `config` that is set to `None` is taken out.
+    """
     own = {key: value for key, value in table.items() if key != "extends"}
     if "extends" not in table:
         return own
     parent = _resolved(tables.FAMILIES.get(table["extends"], tables.DECODER))
-    return parent | {
+    merged = parent | {
         key: parent.get(key, {}) | value if isinstance(value, dict) else value for key, value in own.items()
     }
+    return merged | {"config": {key: name for key, name in merged["config"].items() if name is not None}}
 
 
 BUILT_IN = {name: Family(name, **_resolved(table)) for name, table in tables.FAMILIES.items()}
@@ -152,8 +203,11 @@ def _from_file(path: Path) -> Family:
         if lacking := sorted({"model_type", "architecture", "tensors"} - table.keys()):
             raise ValueError(f"it lacks '{lacking[0]}'")
         family = Family(**table)
-        if not all(isinstance(name, str) for name in (*family.rules, *family.unchecked_args, *family.config.values())):
-            raise ValueError("'rules', 'unchecked_args' and 'config' hold only names")
+        if not all(
+            isinstance(name, str)
+            for name in (*family.rules, *family.unchecked_args, *family.required_args, *family.config.values())
+        ):
+            raise ValueError("'rules', 'config' and the lists of arguments hold only names")
         if unknown := [name for name in family.rules if name not in RULES]:
             raise ValueError(f"there is no rule '{unknown[0]}', only {', '.join(RULES)}")
         _check_rows(family.tensors)

@@ -55,10 +55,11 @@ def to_megatron(
     of_mtp = mtp.holders((name for name in saved if not is_named(name, options.extra)), family, model.config)
     model = replace(model, weights=Tensors({name: tensor for name, tensor in saved.items() if name not in of_mtp}))
     model = checked_model(model, family.architecture, where, options, notes)
-    if model.weights and not all(map(family.holder_of, model.weights.values)):
+    if model.weights and not all(map(family.holder_of, family.unstacked(model.weights.values))):
         model = with_usual_names(model)
     assert model.weights and model.skeleton
-    if unknown := [name for name in model.weights.values if not family.holder_of(name)]:
+    tensors = family.unstacked(model.weights.values)
+    if unknown := [name for name in tensors if not family.holder_of(name)]:
         raise ModelError(
             f"{where} holds {some(unknown)}, which the family {family.model_type} does not know. "
             "Add rows to a file for --family."
@@ -68,7 +69,7 @@ def to_megatron(
     found = differences.between_libraries(args, family) | dict(differences.beyond_flags(args))
     differences.settle(found, f"Megatron-LM would not compute the model of {origin}", "", options, notes)
     args |= _dropout_args(model.skeleton.model.config) | ({"accepted_differences": sorted(found)} if found else {})
-    fused = _fused(model.weights.values, family, args, where)
+    fused = _fused(tensors, family, args, where)
     if of_mtp:
         require_plain_floats({name: saved[name] for name in of_mtp}, where)
         try:

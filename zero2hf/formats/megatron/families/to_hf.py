@@ -7,7 +7,7 @@ from pathlib import Path
 
 from zero2hf.core.model import Model, Tensors, json_bytes
 from zero2hf.errors import ModelError, UsageError
-from zero2hf.filesystems.files import read_json
+from zero2hf.filesystems.files import blaming, read_json
 from zero2hf.formats.base import Named
 from zero2hf.formats.megatron import names
 from zero2hf.formats.megatron.arguments import ZERO_CENTRED, Args
@@ -138,7 +138,8 @@ def _unfused(tensors: Named, family: Family, args: Args, tokens: int, where: Pat
             if target in values:
                 raise ModelError(f"The family sends both {origins[target]} and {name} to {target}. Correct it.")
             values[target], origins[target] = part, name
-    return values, origins
+    with blaming(where):
+        return family.stacked(values, origins)
 
 
 def _family_and_config(

@@ -73,11 +73,11 @@ def _args_of(module: Any) -> Args:
     """The model's settings under the names of the trainer's arguments."""
     config = module.config
     activation = getattr(config.activation_func, "__name__", "")
+    fields = vars(config) | {"position_embedding_type": module.position_embedding_type}
     factor = _rope_scaling_factor(module)
-    return args_of_config(vars(config), activation) | {
+    return args_of_config(fields, activation) | {
         "trainer": "megatron-core",
         "untie_embeddings_and_output_weights": not module.share_embeddings_and_output_weights,
-        "position_embedding_type": module.position_embedding_type,
         "seq_length": module.max_sequence_length,
         "rotary_base": module.rotary_base,
         "rotary_percent": module.rotary_percent,

@@ -47,6 +47,8 @@ def args_of_config(fields: dict[str, Any], activation: str) -> Args:
     args["bias_gelu_fusion"] = bool(is_fused) or activation == "openai_gelu"  # either is the tanh approximation
     if activation not in (_GATED if is_gated else ("gelu", "openai_gelu", "squared_relu")):
         args["spec"] = [f"with the activation {activation}"]
+    if args.get("position_embedding_type") == "yarn":
+        args |= {name: args.pop(f"yarn_{name}", None) for name in ("rotary_scaling_factor", "mscale", "mscale_all_dim")}
     args["untie_embeddings_and_output_weights"] = not args.pop("share_embeddings_and_output_weights", True)
     heads = args["num_attention_heads"]
     args["group_query_attention"] = (args.get("num_query_groups") or heads) != heads
@@ -101,8 +103,11 @@ def _args_of(model: dict[str, Any], tokenizer: Any) -> Args:
     return args
 
 
-def read_run_config(folder: Path) -> Args:
-    """The arguments of the save in `folder`; none if it has no such file, or one that leaves much unsaid."""
+def read_run_config(folder: Path, tp: int) -> Args:
+    """The arguments of the save in `folder`; none if it has no such file, or one that leaves much unsaid.
+
+    `tp` is what the tensors show. NeMo keeps it with the strategy, and not with the model.
+    """
     if is_file(path := folder / _BRIDGE_FILE):
         with blaming(path):
             document = _read_yaml(path)
@@ -111,7 +116,5 @@ def read_run_config(folder: Path) -> Args:
     if folder.name == NEMO_WEIGHTS and is_file(path := folder.parent / _NEMO_FILE):
         with blaming(path):
             args = _args_of(_read_yaml(path)["config"], None)
-        if not args.get("vocab_size"):  # the padding then follows the run's TP, which this file need not have
-            args.pop("make_vocab_size_divisible_by", None)
-        return args and args | {"trainer": "NeMo"}
+        return args and args | {"trainer": "NeMo", "tensor_model_parallel_size": tp}
     return {}

@@ -44,6 +44,11 @@ def _unwrapped(key: str) -> str:
     return re.sub(r"^(module\.)+", "", key)
 
 
+def _tp_of(contents: Metadata) -> int:
+    """Each tensor-parallel rank saves one chunk of the embedding."""
+    return next((len(entry.chunks) for key, entry in contents.tensors.items() if key.endswith(names.EMBEDDING)), 1)
+
+
 def _require_files(folder: Path, files: Iterable[str]) -> None:
     if missing := sorted(name for name in files if not exists(folder / name)):
         raise CheckpointError(f"{folder} lacks {some(missing, 6)}. If it is still being saved, try later. {RESTORE}")
@@ -165,7 +170,9 @@ def read_torch_dist(location: Location, threads: int) -> MegatronCheckpoint:
                 "Save it with --ckpt-format torch."
             )
         iteration = common.get("iteration", common.get("global_step"))
-        if not args and (args := read_run_config(folder)):  # a resharded copy records them as Megatron-LM does
+        if not args and (
+            args := read_run_config(folder, _tp_of(contents))
+        ):  # a resharded copy records them as Megatron-LM does
             common = {"args": as_namespace(as_saved(args)), "checkpoint_version": 3.0, "iteration": iteration or 0}
         layout, expert_tp = layout_of(args), expert_tp_of(args)
     multimodal = any(_unwrapped(key).startswith(names.LANGUAGE) for key in contents.tensors)

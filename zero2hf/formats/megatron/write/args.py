@@ -7,14 +7,18 @@ from collections.abc import Iterator
 
 from zero2hf.formats.megatron.arguments import NEUTRAL, OPAQUE, ZERO_CENTRED, Args
 from zero2hf.formats.megatron.families.family import BUILT_IN
-from zero2hf.formats.megatron.rope import LLAMA3_FACTOR, YARN, is_before_014
+from zero2hf.formats.megatron.rope import LLAMA3_FACTOR, PLAIN_YARN, YARN, YARN_TRUNCATES, is_before_014
 from zero2hf.formats.megatron.stages import EVEN, stage_args
 from zero2hf.formats.megatron.write.spec import RankGrid
 from zero2hf.tensors import DType
 from zero2hf.text import flag_of
 
 _SPELLINGS = {"layernorm_epsilon": "--norm-epsilon", ZERO_CENTRED: "--apply-layernorm-1p"}
-_ON_BY_DEFAULT = {"add_bias_linear": "--disable-bias-linear", "bias_gelu_fusion": "--no-bias-gelu-fusion"}
+_ON_BY_DEFAULT = {
+    "add_bias_linear": "--disable-bias-linear",
+    "bias_gelu_fusion": "--no-bias-gelu-fusion",
+    YARN_TRUNCATES: "--no-yarn-correction-range-round-to-int",
+}
 _WITHOUT_FLAGS = (
     *("vocab_size", "params_dtype", "add_position_embedding", "virtual_pipeline_model_parallel_size"),
     *("rope_scaling", "softmax_scale", "geglu", "moe_router_topk_limited_devices", "accepted_differences", *YARN),
@@ -69,6 +73,7 @@ def dtype_args(dtype: DType) -> Args:
 def of_the_model(args: Args) -> Args:
     """Of the hundreds that a trainer saves, those known to describe the model or its layout."""
     wanted = _MODEL | _LATENT if args.get("multi_latent_attention") else _MODEL - _LATENT
+    wanted |= set(PLAIN_YARN) if args.get("position_embedding_type") == "yarn" else set()
     wanted |= {"rope_scaling_factor"} if args.get("use_rope_scaling") else set()
     wanted |= set() if is_before_014(args) else {"padded_vocab_size"}
     return {
@@ -86,7 +91,7 @@ def flags_of(args: Args) -> Iterator[str]:
     for name, value in args.items():
         flag = _SPELLINGS.get(name, flag_of(name))
         if name in _ON_BY_DEFAULT:
-            yield from [] if value else [_ON_BY_DEFAULT[name]]
+            yield from [_ON_BY_DEFAULT[name]] if value is False else []
         elif name in _WITHOUT_FLAGS or value is None or value is False or value == defaults.get(name):
             continue
         elif value is True:

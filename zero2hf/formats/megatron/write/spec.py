@@ -113,6 +113,10 @@ def choose_grid(checkpoint: MegatronCheckpoint, request: LayoutRequest, layer_sp
         raise UsageError("The model has no experts, so --etp does not apply. Leave it out.")
     # Megatron's default follows TP, and so does ours unless the source had departed from it.
     expert_tp = request.etp or (tp if checkpoint.expert_tp == checkpoint.layout.tp else checkpoint.expert_tp)
+    if args.get("num_experts") and args.get("add_bias_linear"):
+        if request.etp not in (None, 1):
+            raise UsageError("Megatron does not cut experts that have biases. Leave out --etp, and use --ep.")
+        expert_tp = 1
     grid = RankGrid(
         Layout(tp, pp, request.ep or checkpoint.layout.ep),
         expert_tp if args.get("num_experts") else tp,
