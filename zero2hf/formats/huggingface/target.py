@@ -13,7 +13,7 @@ from zero2hf.containers.layout import FileLayout
 from zero2hf.core import manifest
 from zero2hf.core.checkpoint import fingerprint
 from zero2hf.core.manifest import Manifest, describe_source
-from zero2hf.core.model import Adapter, Document, Model, json_bytes
+from zero2hf.core.model import BASE_COMPONENT, Adapter, Document, Model, json_bytes
 from zero2hf.core.plan import Folder, Plan
 from zero2hf.core.results import Conversion
 from zero2hf.errors import UsageError
@@ -168,7 +168,7 @@ class HuggingFaceTarget(Target[Conversion]):
         model_dir, adapter_dir = self._places(model, root)
         configs = {}
         for adapter in model.adapters:
-            exported = str(model_dir or (adapter_dir or root) / "base")  # a library may keep it as a component
+            exported = str(model_dir or (adapter_dir or root) / BASE_COMPONENT)  # a library may keep it as a component
             base = {"base_model_name_or_path": exported, "revision": None} if adapter.needs_exported_base else {}
             configs[self._subfolder(adapter, model) + CONFIG_NAME] = json_bytes(adapter.config | base)
         for path, contents, files in ((adapter_dir, adapters, configs | adapters.files), (model_dir, main, main.files)):
