@@ -7,6 +7,7 @@ import sys
 from tests.live.conftest import REPOSITORY
 
 SEEDS = {1: "right", 4: "right", 8: "right", 15: "rightly refused", 63: "right", 121: "rightly refused"}
+SEEDS |= {232: "right", 366: "right"}  # a grown embedding in the adapter's file; X-LoRA under a name of its own
 
 
 def test_exports_compute_what_the_live_models_did():

@@ -39,6 +39,10 @@ class AdapterName:
         return unwrapped(self.owner).removesuffix(".")
 
     @property
+    def names_its_adapter(self) -> bool:
+        return self.adapter in self.tail.split(".")
+
+    @property
     def key(self) -> str:
         """The key in the file of a LoRA adapter."""
         if self.attribute == MODULES_TO_SAVE:

@@ -70,7 +70,8 @@ def _code_in(folder: Path) -> set[str]:
 
 def _adapters_of(source: Source[Any]) -> tuple[set[str], set[str]]:
     """The names of the adapters in the rank files, and of those that the trainer saved beside them."""
-    trained = {parsed.adapter for parsed in split_by_names(source.checkpoint)[0].parsed.values()}
+    names = split_by_names(source.checkpoint)[0].parsed.values()
+    trained = {name.adapter for name in names if name.names_its_adapter}
     saved = set()
     for folder in _own_folders(source.location, source.location.trainer.adapter):
         subfolders = (path for path in children_of(folder) if not matching(path, (manifest.NAME, "latest")))

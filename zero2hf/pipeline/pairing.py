@@ -151,8 +151,11 @@ class Pairing:
         self._vouch_for({name: right.pop(name) for name in filled}, export)
         return left, right
 
-    def _frozen_base(self, source: Source[Any], export: Source[Any], theirs: Model) -> tuple[Named, Named]:
-        """For an adapter alone: the base in the checkpoint, if it holds one, and the base that the adapter names."""
+    def _frozen_base(self, source: Source[Any], export: Source[Any], theirs: Model, held: Named) -> tuple[Named, Named]:
+        """For an adapter alone: the base in the checkpoint, if it holds one, and the base that the adapter names.
+
+        What is `held` in the adapter's own file, such as a grown embedding, need not be in that base.
+        """
         checkpoint, options = source.checkpoint, source.model_options
         if not self.is_for_deletion or split_by_names(checkpoint)[1].looks_incomplete(checkpoint.frozen_excluded):
             return {}, {}
@@ -166,6 +169,7 @@ class Pairing:
         ours = source.to_model(replace(options, base=str(folder), extra=("*",), needs_model=True))
         left, right = _as_loaded(ours, Model(ours.dtype, Tensors(hf_weights.read_weights(entry))), options)
         frozen = {weight.tensor for weight in checkpoint.weights.values() if weight.role is Role.FROZEN}
+        frozen -= set(held.values())
         left = {name: tensor for name, tensor in left.items() if tensor in frozen}
         narrowed = {name: cast(right[name], tensor.dtype) for name, tensor in left.items() if name in right}
         return left, narrowed  # as training loaded it
@@ -184,7 +188,7 @@ class Pairing:
         self.faults.add(_file_differences(ours, theirs, folder if folder == place else None))
         self.faults.add(_adapter_differences(ours, theirs))
         if theirs.is_adapter_alone:
-            left, right = self._frozen_base(source, other, theirs)
+            left, right = self._frozen_base(source, other, theirs, _beside_the_weights(ours))
         else:
             left, right = _as_loaded(ours, theirs, source.model_options)
         left |= _beside_the_weights(ours)
