@@ -32,7 +32,7 @@ _OPERATIONS = {operation.code.encode("latin-1"): operation for operation in pick
 _Step = tuple[Callable[[Any], None] | None, Callable[[IO[bytes]], Any] | None, Any]
 
 
-class _Machine:
+class Machine:
     """The pickle machine. Each operation is the method with its name in lower case."""
 
     def __init__(self) -> None:
@@ -241,7 +241,7 @@ class _Machine:
         self.stack[-1] = Persistent(self.stack[-1])
 
 
-def _check_nesting(root: Any, checked: Iterable[int] = ()) -> set[int]:
+def check_nesting(root: Any, checked: Iterable[int] = ()) -> set[int]:
     """Enforce the limits, and return the ids of the containers in `root`. Those in `checked` are not entered."""
     level, seen = [root], {id(root), *checked}
     visits = 0
@@ -262,7 +262,7 @@ def _check_nesting(root: Any, checked: Iterable[int] = ()) -> set[int]:
 
 
 def _load(stream: IO[bytes]) -> Any:
-    machine = _Machine()
+    machine = Machine()
     try:
         machine.run(stream)
         root = machine.stack.pop()
@@ -270,7 +270,7 @@ def _load(stream: IO[bytes]) -> Any:
         raise
     except MALFORMED as error:
         raise ValueError(f"its pickle is malformed ({str(error)[:100]})") from error
-    _check_nesting(root)
+    check_nesting(root)
     return root
 
 
@@ -278,10 +278,10 @@ def loads(data: bytes) -> Any:
     return _load(io.BytesIO(data))
 
 
-class _Resumed(_Machine):
+class _Resumed(Machine):
     """Goes on where another machine stopped, and changes nothing of what that one built."""
 
-    def __init__(self, paused: _Machine) -> None:
+    def __init__(self, paused: Machine) -> None:
         super().__init__()
         self.stack, self.outer, self.operations = list(paused.stack), [[{}]], paused.operations
         self._paused, self.borrowed = paused, set(map(id, paused.stack))
@@ -313,16 +313,16 @@ class ParsedPrefix:
     """
 
     def __init__(self, data: bytes) -> None:
-        self._machine, stream = _Machine(), io.BytesIO(data + pickle.STOP)
+        self._machine, stream = Machine(), io.BytesIO(data + pickle.STOP)
         self._machine.run(stream)
         ((root,),) = self._machine.outer
-        if stream.tell() <= len(data) or root != {} or id(root) in _check_nesting(self._machine.stack):
+        if stream.tell() <= len(data) or root != {} or id(root) in check_nesting(self._machine.stack):
             raise ValueError("it is not the beginning of a dictionary")
 
     def complete(self, rest: bytes) -> Any:
         machine = _Resumed(self._machine)
         machine.run(io.BytesIO(rest))
-        _check_nesting(root := machine.stack.pop(), map(id, self._machine.stack))
+        check_nesting(root := machine.stack.pop(), map(id, self._machine.stack))
         return root
 
 
