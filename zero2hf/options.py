@@ -199,6 +199,7 @@ class ModelOptions:
         "convert sweep", "of the adapter's tensors", parse=_dtype, shown="as PEFT saves them", metavar="DTYPE"
     )
     needs_model: bool = False  # set by a command that has no use for an adapter alone
+    is_converted: bool = False  # set by `convert`, which writes a whole folder
 
 
 @dataclass(frozen=True)

@@ -216,5 +216,5 @@ def test_an_export_that_would_go_with_its_step(case):
 
 
 def test_a_file_without_tensors_is_not_sound(tmp_path):
-    torch.save({"state_dict": {"weight": torch.ones(2)}}, tmp_path / "nested.pt")
+    torch.save({"state_dict": {"weight": [1.0, 1.0]}}, tmp_path / "nested.pt")
     assert not zero2hf.verify(tmp_path / "nested.pt").ok

@@ -138,7 +138,7 @@ model = dict(
 def test_a_single_file_step_is_not_mistaken_for_its_neighbour(case, out):
     case = case("xtuner-z3-full")
     torch.save({"state_dict": {}}, case.checkpoint / "iter_9.pth")
-    with pytest.raises(zero2hf.CheckpointError, match=r"iter_9\.pth is a single file"):
+    with pytest.raises(zero2hf.CheckpointError, match=r"iter_9\.pth holds no model"):
         raw(case.checkpoint / "iter_9.pth", out)
 
 
@@ -153,7 +153,11 @@ def test_latest_that_leads_nowhere_or_outside(case, out, content):
 
 @pytest.mark.parametrize(
     ("file", "message"),
-    [(".metadata", "FSDP"), ("model.safetensors", "Hugging Face weights"), ("notes.txt", "no DeepSpeed checkpoint")],
+    [
+        (".metadata", "is damaged"),
+        ("model.safetensors", "Hugging Face weights"),
+        ("notes.txt", "no DeepSpeed checkpoint"),
+    ],
 )
 def test_other_folders_are_refused_by_name(tmp_path, file, message):
     (tmp_path / file).touch()

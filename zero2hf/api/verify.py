@@ -10,14 +10,14 @@ from typing import Any
 from zero2hf.core import manifest
 from zero2hf.core.location import Location
 from zero2hf.errors import BusyError, Faults
-from zero2hf.filesystems.files import PathLike, absolute, exists
+from zero2hf.filesystems.files import PathLike, absolute, exists, is_file
 from zero2hf.notes import Notes
 from zero2hf.options import Options
 from zero2hf.pipeline.check import Tally, check_whole
 from zero2hf.pipeline.compare import Comparison, Difference, compare_saves
 from zero2hf.pipeline.load import open_source
 from zero2hf.runs.locate import export_at, locate_any
-from zero2hf.runs.steps import is_finished, is_run, steps_of_run
+from zero2hf.runs.steps import has_ranks, is_finished, is_run, steps_of_run
 from zero2hf.text import some
 
 
@@ -42,6 +42,10 @@ def _locate_other(path: Path, options: Options, notes: Notes) -> Location:
     if (export := export_at(path)) and (exists(path / manifest.NAME) or is_run(path)):
         return export
     return locate_any(path, options.source.tag, notes)
+
+
+def _as_export(save: Location, other: Location) -> Location:
+    return (export_at(save.tag) if is_file(save.tag) and not is_file(other.tag) else None) or save
 
 
 def _check(path: Path, options: Options, notes: Notes, faults: Faults, tally: Tally) -> Path:
@@ -77,6 +81,8 @@ def verify(path: PathLike, other: PathLike | None = None, **options: Any) -> Ver
     else:
         paths = absolute(path), absolute(other)
         first, second = locate_any(path, settings.source.tag, notes), _locate_other(paths[1], settings, notes)
+        if has_ranks(first) and has_ranks(second):  # beside a checkpoint, a file of weights is what was made of it
+            first, second = _as_export(first, second), _as_export(second, first)
         checked, differences = first.tag, compare_saves((first, second), paths, settings, comparison)
     return Verification(
         ok=not faults.found and not differences,

@@ -5,26 +5,45 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from zero2hf.core.location import Location
+from zero2hf.core.location import NO_TRAINER, Location
 from zero2hf.core.results import Conversion, Resharding, Stripping
-from zero2hf.errors import OutputError, UsageError
+from zero2hf.errors import CheckpointError, OutputError, UsageError
 from zero2hf.filesystems.files import PathLike, absolute
 from zero2hf.formats import LAYOUT_TARGETS
-from zero2hf.options import Options
+from zero2hf.notes import Notes
+from zero2hf.options import ModelOptions, Options, OutputOptions
 from zero2hf.pipeline.retention import Retention
 from zero2hf.pipeline.run import run
-from zero2hf.runs.locate import locate, locate_any
+from zero2hf.runs.locate import explain_weights, locate, locate_source
+
+
+def _require_something_to_do(given: PathLike, export: Location, settings: Options) -> None:
+    """For a Hugging Face folder and no output. It is an error, since whoever sees success may delete the source."""
+    if settings.model == ModelOptions() and settings.output == OutputOptions():
+        raise CheckpointError(
+            explain_weights(export.tag)
+            or f"{given} holds Hugging Face weights and no training checkpoint. Load it as it is."
+        )
+    if export.tag != absolute(given):
+        raise UsageError(f"{given} is on the Hub, so its output has no default place. Give an OUTPUT_DIR.")
 
 
 def convert(checkpoint_dir: PathLike, output_dir: PathLike | None = None, **options: Any) -> Conversion:
-    """Write a checkpoint as a Hugging Face model, a PEFT adapter, or both.
+    """Write a checkpoint, or a Hugging Face folder or Hub id, as a Hugging Face model, a PEFT adapter, or both.
 
     `options` are the long options of `zero2hf convert` with underscores, and `progress=True` for a bar.
     Raises a subclass of `zero2hf.Error`, and then leaves no part of a model behind.
     """
     settings = Options.parse("convert", options)
     output = None if output_dir is None else absolute(output_dir)
-    result: Conversion = run(partial(locate, checkpoint_dir, settings.source.tag), "convert", output, settings)
+
+    def find(notes: Notes) -> Location:
+        location = locate_source(checkpoint_dir, settings.source.tag, notes)
+        if output is None and location.trainer is NO_TRAINER:
+            _require_something_to_do(checkpoint_dir, location, settings)
+        return location
+
+    result: Conversion = run(find, "convert", output, settings)
     return result
 
 
@@ -37,7 +56,7 @@ def reshard(source: PathLike, output_dir: PathLike, **options: Any) -> Reshardin
     settings = Options.parse("reshard", options)
     if settings.layout.format not in (None, *LAYOUT_TARGETS):
         raise UsageError(f"--format cannot be '{settings.layout.format}'. Use one of: {', '.join(LAYOUT_TARGETS)}.")
-    result: Resharding = run(partial(locate_any, source, settings.source.tag), None, absolute(output_dir), settings)
+    result: Resharding = run(partial(locate_source, source, settings.source.tag), None, absolute(output_dir), settings)
     return result
 
 

@@ -45,6 +45,8 @@ class Checkpoint:
     settings: str = ""  # training's, in any spelling that is the same for each save of one run
     frozen_excluded: bool = False  # known to be saved without frozen parameters, should there be any
     may_lack_frozen: bool = False  # that, or the files do not show whether it was
+    records_ties: bool = True  # otherwise tied weights are stored as copies, which must be equal
+    records_precision: bool = True  # otherwise it is an adapter alone, and the model's is its base's
 
     def with_model_names(self, weights: Weights, prefix: str, in_model: Callable[[str], bool]) -> Weights:
         """Undo what the training framework did to the model's modules. `weights` are those under `prefix`."""

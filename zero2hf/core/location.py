@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from zero2hf.filesystems.files import exists
 from zero2hf.tensors import DType
 
 DEFAULT_OUTPUT = "hf"
@@ -24,6 +26,7 @@ class Trainer:
     finished: str | None = None  # a file that the trainer writes last; else a pointer such as `latest` tells
     always_points: bool = False  # a save that no pointer has reached is unfinished
     ordered_by_name: bool = False  # even where the steps' names follow no one pattern
+    has_siblings: bool = False  # the tags beside it are other models of the same step
     is_final: bool = False  # saved once training has ended, and so newer than the numbered steps
     owns_run_folder: bool = False  # it takes whatever lies beside its steps for a step
     extras: tuple[str, ...] = VALUE_HEAD  # trained tensors that are rightly no part of the model
@@ -35,6 +38,22 @@ class Trainer:
 
 
 NO_TRAINER = Trainer("none", levels_up=0)
+# Also TRL, LLaMA-Factory and ms-swift; axolotl and LLaVA keep their configs in the run folder.
+HUGGING_FACE = Trainer(
+    "Hugging Face Trainer",
+    levels_up=1,
+    config=(".", ".."),
+    adapter=(".", ".."),
+    finished="trainer_state.json",
+    extras=(*VALUE_HEAD, "value_model.*", "critic_backbone.*"),
+    prefix="policy.",
+)
+
+
+def is_trainers_step(folder: Path) -> bool:
+    """Whether transformers' Trainer saved it, in whatever format."""
+    markers = ("trainer_state.json", "training_args.bin")
+    return bool(re.fullmatch(r"checkpoint-\d+", folder.name)) or any(exists(folder / name) for name in markers)
 
 
 @dataclass(frozen=True)

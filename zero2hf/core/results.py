@@ -79,7 +79,7 @@ class Stripping(Outcome):
     output_dir: Path | None
     """`None` in place."""
     bytes_before: int
-    """Of DeepSpeed's files; likewise `bytes_after`."""
+    """Of the files with weights or optimizer state; likewise `bytes_after`."""
     bytes_after: int
 
 

@@ -21,6 +21,7 @@ from zero2hf.tensors import SourceFile, Storage
 
 PathLike = str | os.PathLike[str]
 
+_DCP_METADATA = ".metadata"  # the one hidden file that is part of a save
 RESTORE = "Copy it again from its source, or use another step."
 
 # What parsing raises when the bytes are not what the format promises.
@@ -191,7 +192,8 @@ def read_line(path: Path) -> str:
 def list_folder(folder: Path) -> list[str]:
     """Sorted names, less the hidden ones: `._*`, `.nfs*` and rsync's partial files are no part of a save."""
     try:
-        return sorted(name for name in file_system_of(folder).listing(folder) if not name.startswith("."))
+        names = file_system_of(folder).listing(folder)
+        return sorted(name for name in names if not name.startswith(".") or name == _DCP_METADATA)
     except OSError as error:
         raise unreadable(folder, error) from error
 
@@ -219,6 +221,8 @@ def files_in(folder: Path, skip: Collection[Path] = ()) -> Iterator[Path]:
     """The files at any depth, through links too, less those in the folders whose real paths are `skip`."""
     if (real := real_path(folder)) in skip:
         return
+    if is_file(folder):  # a save may be one file
+        yield folder
     for path in children_of(folder):
         if is_dir(path):
             yield from files_in(path, {*skip, real})  # a link may lead in a circle

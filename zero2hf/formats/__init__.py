@@ -7,13 +7,17 @@ from functools import cache
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
+from zero2hf.errors import UsageError
+
 if TYPE_CHECKING:
+    from zero2hf.core.location import Location
     from zero2hf.formats.base import Source, Target
 
 # Each value is `module:Class`. A folder belongs to the first source that detects it.
 SOURCES = {
     "megatron": "zero2hf.formats.megatron.source:MegatronSource",
     "deepspeed": "zero2hf.formats.deepspeed.source:DeepSpeedSource",
+    "fsdp": "zero2hf.formats.fsdp.source:FsdpSource",
     "huggingface": "zero2hf.formats.huggingface.source:HuggingFaceSource",
 }
 # What `reshard --format` takes.
@@ -25,7 +29,11 @@ LAYOUT_TARGETS = {
 }
 TARGETS = {
     "convert": "zero2hf.formats.huggingface.target:HuggingFaceTarget",
-    "strip": "zero2hf.formats.deepspeed.strip:StripTarget",
+}
+# By the format of the source, which a stripped checkpoint keeps.
+STRIP_TARGETS = {
+    "deepspeed": "zero2hf.formats.deepspeed.strip:StripTarget",
+    "fsdp": "zero2hf.formats.fsdp.strip:StripTarget",
 }
 LIVE_SESSION = "zero2hf.formats.megatron.live.session:Session"
 _resolve = cache(resolve_name)
@@ -36,8 +44,14 @@ def source_class(name: str) -> type[Source[Any]]:
     return found
 
 
-def target_class(name: str) -> type[Target[Any]]:
-    found: type[Target[Any]] = _resolve((TARGETS | LAYOUT_TARGETS)[name])
+def target_class(name: str, source: Location | None = None) -> type[Target[Any]]:
+    """The target `name`. Which one "strip" is depends on the `source`."""
+    if name == "strip" and source and source.format not in STRIP_TARGETS:
+        raise UsageError(
+            f"{source.tag} is in another format, and strip is for DeepSpeed and FSDP. Use reshard or convert."
+        )
+    row = STRIP_TARGETS[str(source.format)] if name == "strip" and source else (TARGETS | LAYOUT_TARGETS)[name]
+    found: type[Target[Any]] = _resolve(row)
     return found
 
 
@@ -47,7 +61,7 @@ def source_classes(from_training: bool = True) -> Iterator[tuple[str, type[Sourc
 
 
 def target_classes() -> list[type[Target[Any]]]:
-    return list(dict.fromkeys(map(target_class, TARGETS | LAYOUT_TARGETS)))
+    return list(dict.fromkeys(map(_resolve, (TARGETS | STRIP_TARGETS | LAYOUT_TARGETS).values())))
 
 
 def live_session_class() -> Any:

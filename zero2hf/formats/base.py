@@ -72,6 +72,11 @@ class Source(ABC, Generic[Saved]):
         """Whether `folder` holds a save in this format, whole or not."""
 
     @classmethod
+    def detect_file(cls, path: Path) -> bool:
+        """Whether one file may be a whole save in this format. It then stands where the folder would."""
+        return False
+
+    @classmethod
     def trainer_of(cls, folder: Path) -> Trainer | None:
         """The arrangement around a detected folder, if the format fixes it. Otherwise `runs.trainers` tells."""
         return None
@@ -82,8 +87,8 @@ class Source(ABC, Generic[Saved]):
         return False
 
     @classmethod
-    def pointed_at(cls, pointer: Path) -> str:
-        """The name of the tag that one of `pointers` selects."""
+    def pointed_at(cls, pointer: Path) -> str | None:
+        """The name of the tag or step that one of `pointers` selects. `None` if the file is another format's."""
         return read_line(pointer)
 
     @classmethod
@@ -146,11 +151,15 @@ class Source(ABC, Generic[Saved]):
 
     def to_model(self, options: ModelOptions) -> Model:
         """The weights under Hugging Face's names, checked against their model."""
+        return self.build(self.checkpoint, options)
+
+    def build(self, checkpoint: Checkpoint, options: ModelOptions) -> Model:
+        """The model of tensors that are named as in training with a Hugging Face model."""
         if options.vocab_size or (options.family and not options.needs_model):
             raise UsageError(
                 f"--family and --vocab-size are for Megatron, and {self.location.tag} is not. Leave them out."
             )
-        return ModelBuilder(self.location, self.hints, options, self.notes).build(self.checkpoint)
+        return ModelBuilder(checkpoint.location, self.hints, options, self.notes).build(checkpoint)
 
     def likely_model(self) -> Model | None:
         """A guess at `to_model` that needs no library: the training names, as they are."""

@@ -16,11 +16,11 @@ from typing import Any
 
 from zero2hf.core.location import Location
 from zero2hf.errors import Error, UsageError
-from zero2hf.filesystems.files import PathLike
+from zero2hf.filesystems.files import PathLike, absolute
 from zero2hf.hooks.holding import Holder, Request
 from zero2hf.notes import Notes
 from zero2hf.runs.locate import locate
-from zero2hf.runs.steps import tags_in
+from zero2hf.runs.steps import model_step_at, tags_in
 from zero2hf.sweeps.ledger import Ledger
 from zero2hf.sweeps.options import SweepOptions
 from zero2hf.sweeps.slurm import without_rank
@@ -110,7 +110,10 @@ class Background:
 
     def submit(self, checkpoint_dir: PathLike, tag: str | None = None) -> None:
         try:
-            location = locate(checkpoint_dir, tag, Notes(silent=True), whole_step=True)  # before `latest` moves on
+            # Now, before `latest` moves on.
+            location = model_step_at(absolute(checkpoint_dir)) or locate(
+                checkpoint_dir, tag, Notes(silent=True), whole_step=True
+            )
             if self._worker and self._worker.process.poll() is not None:
                 self._collect()
             self._worker = self._worker or _Worker(self._options, self._written)

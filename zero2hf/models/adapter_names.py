@@ -13,7 +13,7 @@ PROMPT_ENCODER = "prompt_encoder"
 MODULES_TO_SAVE = "modules_to_save"
 
 # What is recognised without an adapter's config, so that a missing config can be asked for.
-_COMMON_ATTRIBUTES = (
+COMMON_ATTRIBUTES = (
     r"lora_(?:[ABE]|embedding_[AB]|magnitude_vector)|ranknum|trainable_tokens_(?:delta|original)"
     rf"|ia3_l|vera_(?:lambda_[bd]|[AB])|lokr_\w+|hada_\w+|{MODULES_TO_SAVE}"
     rf"|{PROMPT_ENCODER}(?=\.[^.]+\.(?:embedding|transform|mlp_head|lstm_head)\.)"  # SAM has one of its own
@@ -53,7 +53,7 @@ class AdapterName:
 
 def parse_names(names: Iterable[str], method_prefixes: Collection[str]) -> dict[str, AdapterName]:
     """Those of `names` that belong to an adapter. A method's attributes begin with one of `method_prefixes`."""
-    attributes = "|".join([_COMMON_ATTRIBUTES, *(rf"{re.escape(prefix)}\w*" for prefix in method_prefixes)])
+    attributes = "|".join([COMMON_ATTRIBUTES, *(rf"{re.escape(prefix)}\w*" for prefix in method_prefixes)])
     # `lora_A.weight` with no adapter's name is some model's own layer, not PEFT's.
     pattern = re.compile(rf"{_OWNER}({attributes})\.(?!(?:weight|bias)$|base_layer\.)([^.]+)(\..*)?")
     parsed = {}

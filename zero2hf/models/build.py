@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from zero2hf.core.checkpoint import Checkpoint, Role, Weights
+from zero2hf.core.checkpoint import Checkpoint, Role, Weights, main_dtype
 from zero2hf.core.location import Location
 from zero2hf.core.model import Adapter, Document, Model, Tensors, json_bytes
 from zero2hf.errors import ModelError
@@ -23,7 +23,7 @@ from zero2hf.models.adapter_names import unwrapped
 from zero2hf.models.composite import build_parts
 from zero2hf.models.hints import Hints
 from zero2hf.models.matching import submodule
-from zero2hf.models.matching.base_weights import require_last_layers, require_only_frozen_absent
+from zero2hf.models.matching.base_weights import require_equal_ties, require_last_layers, require_only_frozen_absent
 from zero2hf.models.matching.completion import Completed, Completer, is_named
 from zero2hf.models.matching.match import Fit
 from zero2hf.models.matching.model_class import AmbiguousClass, Chooser
@@ -131,6 +131,8 @@ class _Job:
                 )
         if not may_be_alone or origin is None:
             origin = self.sources.require_config()
+            if not (self.forced or self.checkpoint.records_precision) and (base := self.sources.require_base()):
+                self.dtype = main_dtype(base.tensors.values())
             self._match(origin)
         try:
             self._check()
@@ -302,6 +304,10 @@ class _Job:
         merged = self.adapters[0] if self.options.merge_lora else None
         if merged:
             holds_changed_base(merged, self.parts, merging=True)
+        if self.fit and not self.checkpoint.records_ties:
+            require_equal_ties(self.fit, self.checkpoint.location.tag)
+            if merged:
+                merged.share_tokens(self.fit.skeleton.ties)
         base = self._base(origin)
         done = self._complete(origin, base, merged)
         if self.options.raw:

@@ -6,9 +6,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from zero2hf.containers.hf_weights import MODEL_ENTRIES, find_entry
-from zero2hf.errors import ModelError
-from zero2hf.filesystems.files import absolute, is_dir, is_file
+from zero2hf.containers.hf_weights import ADAPTER_ENTRIES, MODEL_ENTRIES, find_entry
+from zero2hf.errors import CheckpointError, ModelError
+from zero2hf.filesystems.files import absolute, is_dir, is_file, lexists
 
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*(?:/\w[\w.-]*)?)(?P<subfolder>(?:/\w[\w.-]*)*)")
 # One format at a time. diffusers keeps variants such as `.fp16` beside its weights, so its patterns are narrow.
@@ -50,7 +50,7 @@ def cached_folder(name: str, revision: str | None) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     repository, subfolder = _split(name)
-    for config in ("config.json", "model_index.json"):
+    for config in ("config.json", "model_index.json", "adapter_config.json"):
         try:
             found = try_to_load_from_cache(repository, subfolder + config, revision=revision)
         except (OSError, ValueError):
@@ -89,6 +89,28 @@ def fetch_folder(name: str, files: Sequence[str], weights: bool, revision: str |
     return local_folder(name) or fetch_from_hub(name, files, weights, revision)
 
 
+def fetch_source(name: str, files: Sequence[str]) -> Path | None:
+    """The model or adapter that `name` is on the Hub. `None` if it is more likely a path, whether there or not."""
+    if not is_id(name) or lexists(absolute(name.partition("/")[0])) or not ("/" in name or cached_folder(name, None)):
+        return None
+    try:
+        for adapter in ADAPTER_ENTRIES:
+            folder = _download(name, [*files, "adapter_config.json", adapter], True, None)
+            if find_entry(folder, (*MODEL_ENTRIES, *ADAPTER_ENTRIES)):
+                break
+        return folder
+    except Exception as error:
+        if (cached := cached_folder(name, None)) and find_entry(cached, (*MODEL_ENTRIES, *ADAPTER_ENTRIES)):
+            return cached
+        raise CheckpointError(
+            f"{name} does not exist here, and the Hub does not serve it: {_reason(error)} Check the path or the id."
+        ) from error
+
+
+def _reason(error: Exception) -> str:
+    return (str(error).strip() or repr(error)).splitlines()[0][:200]
+
+
 def fetch_from_hub(name: str, files: Sequence[str], weights: bool, revision: str | None) -> Path:
     """Downloads only `files`, and of the weights one format. Offline, what `from_pretrained` cached is enough."""
     if not is_id(name):
@@ -99,8 +121,7 @@ def fetch_from_hub(name: str, files: Sequence[str], weights: bool, revision: str
         cached = cached_folder(name, revision)
         if cached and (not weights or find_entry(cached, MODEL_ENTRIES)):
             return cached
-        reason = (str(error).strip() or repr(error)).splitlines()[0][:200]
         raise ModelError(
-            f"{name} is no folder, and the Hub does not serve it: {reason} "
+            f"{name} is no folder, and the Hub does not serve it: {_reason(error)} "
             "Give the model's folder or its Hub id with --base or --config."
         ) from error

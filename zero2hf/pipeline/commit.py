@@ -17,7 +17,7 @@ from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import FiniteCheck
 from zero2hf.engine.writer import write_files
 from zero2hf.errors import OutputError
-from zero2hf.filesystems.files import lexists, require_unchanged
+from zero2hf.filesystems.files import exists, lexists, require_unchanged
 from zero2hf.filesystems.local import (
     clear_leftovers,
     copy_permissions,
@@ -82,6 +82,7 @@ def commit(staged: Staged) -> None:
 
 
 def _replace_file(original: Path, layout: FileLayout, threads: int, advance: Advance) -> None:
+    sources = {storage.file for storage in storages_of(each.tensor for each in layout.placements)}
     with staging_in(original.parent) as staging:
         copy = staging / original.name
         require_space({staging: layout.size})
@@ -89,9 +90,11 @@ def _replace_file(original: Path, layout: FileLayout, threads: int, advance: Adv
             write_files({copy: layout}, reader, FiniteCheck(), advance)
         if not file_matches(copy, layout, threads):
             raise OutputError(f"The new {original} did not read back as written. Check that disk.")
-        read_torch_file(copy)
-        copy_permissions(original, copy)
-        for file in {storage.file for storage in storages_of(each.tensor for each in layout.placements)}:
+        if original.suffix == ".pt":
+            read_torch_file(copy)
+        if like := next(filter(exists, (original, *(file.path for file in sources))), None):
+            copy_permissions(like, copy)
+        for file in sources:
             require_unchanged(file)
         move_into_place(copy, original)
         sync_folder(original.parent)
@@ -104,8 +107,8 @@ def replace_in_place(folders: Sequence[Folder], kept: Sequence[Storage], options
     """
     files = {folder.path / name: layout for folder in folders for name, layout in folder.files.items()}
     dropped = [folder.path / name for folder in folders for name in folder.stale()]
-    for folder in () if options.dry_run else folders:
-        clear_leftovers(folder.path)
+    for place in () if options.dry_run else dict.fromkeys(folder.path for folder in folders):
+        clear_leftovers(place)
     if options.dry_run or not (files or dropped):
         return bool(files or dropped)
 
@@ -121,4 +124,6 @@ def replace_in_place(folders: Sequence[Folder], kept: Sequence[Storage], options
             _replace_file(path, layout, options.num_proc, advance)
     for path in dropped:
         remove(path)
+    for subfolder in {path.parent for path in dropped} - {folder.path for folder in folders}:
+        remove_if_empty(subfolder)
     return True

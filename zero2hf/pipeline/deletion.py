@@ -15,11 +15,9 @@ from zero2hf.core.location import Location
 from zero2hf.filesystems.files import children_of, is_dir, is_file, link_chain, matching, read_small, real_path
 from zero2hf.formats.base import Source, split_by_names
 from zero2hf.models.adapter_names import DEFAULT
-from zero2hf.models.peft.configs import CONFIG_NAME
+from zero2hf.models.peft.configs import CONFIG_NAME, REFERENCE
 from zero2hf.options import ModelOptions
 from zero2hf.text import some
-
-_REFERENCE = "ref"  # TRL's frozen copy of the adapter as it began, which is never part of the trained model
 
 
 def _files_of(source: Source[Any]) -> list[Path]:
@@ -80,7 +78,7 @@ def _adapters_of(source: Source[Any]) -> tuple[set[str], set[str]]:
                 saved.add(DEFAULT if path == folder else path.name)
     if len(trained) == 1 and not trained & saved:  # the top folder serves a single adapter of any name
         saved.discard(DEFAULT)
-    return trained - {_REFERENCE}, saved - {_REFERENCE}
+    return trained - {REFERENCE}, saved - {REFERENCE}
 
 
 def _left_behind(source: Source[Any], export: Source[Any]) -> Iterator[str]:

@@ -30,6 +30,7 @@ from zero2hf.notes import Notes
 from zero2hf.options import ModelOptions
 from zero2hf.tensors import cast
 from zero2hf.text import count
+from zero2hf.transforms import cast_model
 
 
 def _adapters_by_name(model: Model) -> dict[str, Adapter]:
@@ -204,6 +205,9 @@ class Pairing:
 
     def _exports(self, first: Source[Any], second: Source[Any]) -> tuple[Named, Named]:
         ours, theirs = first.to_model(ModelOptions()), second.to_model(ModelOptions())
+        if ours.adapters and theirs.weights and not theirs.adapters:  # the second can only be the first, merged
+            ours = first.to_model(replace(first.model_options, merge_lora=True, dtype=theirs.dtype))
+            ours = cast_model(ours)
         self.faults.add([*_file_differences(ours, theirs, None), *_adapter_differences(ours, theirs)])
         left, right = _as_loaded(ours, theirs, first.model_options)
         return left | _beside_the_weights(ours), right | _beside_the_weights(theirs)

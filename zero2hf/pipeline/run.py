@@ -42,8 +42,8 @@ def _run(
     if kind is None:
         kind = options.layout.format or source.default_layout_format
         options = replace(options, layout=replace(options.layout, format=kind))
-    source.model_options = replace(source.model_options, needs_model=target_class(kind).needs_model)
-    target = target_class(kind)(source, output, options.layout, options.output)
+    target = target_class(kind, location)(source, output, options.layout, options.output)
+    source.model_options = replace(source.model_options, needs_model=target.needs_model, is_converted=kind == "convert")
     _require_no_other_kind(target)
 
     with Publisher(source, general, write) as publisher:

@@ -20,13 +20,17 @@ from zero2hf.filesystems.files import (
     source_file,
 )
 from zero2hf.formats import source_classes, target_classes
+from zero2hf.libraries.side_files import HUB_PATTERNS, NOTICES
+from zero2hf.models import hub
 from zero2hf.notes import Notes
 from zero2hf.runs.steps import (
+    has_ranks,
     is_finished,
     is_forbidden,
     location_at,
     numbers_in_name,
     pointer_in,
+    save_in_file,
     series_folder,
     series_of,
     steps_of_run,
@@ -34,7 +38,7 @@ from zero2hf.runs.steps import (
     tags_in,
     weights_in,
 )
-from zero2hf.runs.trainers import holds_final_model, is_accelerate
+from zero2hf.runs.trainers import holds_final_model
 from zero2hf.text import some
 
 _WEIGHTS_SUFFIXES = (".pth", ".ckpt", ".pt", ".bin", ".safetensors")
@@ -56,8 +60,6 @@ def explain_weights(folder: Path) -> str | None:
 
 
 def nothing_in(folder: Path) -> CheckpointError:
-    if matching(folder, (".metadata", "pytorch_model_fsdp_0", "pytorch_model_fsdp.bin")):
-        return CheckpointError(f"{folder} is an FSDP or torch.distributed checkpoint, which is not supported.")
     explanations = (target.explain(folder) for target in target_classes())
     return NoCheckpoint(
         next(filter(None, explanations), None)
@@ -82,9 +84,9 @@ def lost_ranks(location: Location) -> CheckpointError:
 
 def _choose(folder: Path, steps: list[Location], notes: Notes) -> Location:
     """The newest finished one of the steps in `folder`."""
-    if not any(step.format for step in steps) and explain_weights(folder):
+    if not any(map(has_ranks, steps)) and explain_weights(folder):
         raise nothing_in(folder)
-    if len(steps) == 1 and steps[0].tag.parent == tag_parent(folder) and steps[0].format:
+    if len(steps) == 1 and steps[0].tag.parent == tag_parent(folder) and has_ranks(steps[0]):
         return steps[0]
     runs = series_of(steps)
     numbered = [series for series in runs if any(map(numbers_in_name, series))]
@@ -105,6 +107,9 @@ def _follow(pointer: Path, name: str) -> Location:
     tags = tags_in(pointer.parent)
     if found := next((each for each in tags if each.tag.name == name), None):
         return found
+    in_step = tags_in(pointer.parent / name) if is_plain_name(name) else []
+    if in_step and in_step[0].trainer.always_points and in_step[0].trainer.levels_up:  # verl's names the step
+        return in_step[0]
     if not tags and (explanation := explain_weights(pointer.parent)) and "hollow" in explanation:
         raise CheckpointError(explanation)
     present = some((each.tag.name for each in tags), 6)
@@ -120,16 +125,19 @@ def _folder_of(path: Path) -> Path:
         path = path.parent
     if is_dir(path):
         return path
-    if any(path.name in source.pointers for source in sources) or location_at(path.parent):
+    is_beside_ranks = not hf_weights.is_weights_name(path.name) and path.suffix != ".ckpt" and location_at(path.parent)
+    if is_beside_ranks or any(path.name in source.pointers for source in sources):
         return path.parent
+    if save_in_file(path):
+        return path
     # A file of weights in a run folder is a step of its own: its neighbours cannot stand for it.
     if path.suffix not in _WEIGHTS_SUFFIXES and tags_in(path.parent):
         return path.parent
-    raise NoCheckpoint(f"{path} is a single file, not part of a DeepSpeed checkpoint. Point at the step's folder.")
+    raise NoCheckpoint(f"{path} is a single file, not part of a checkpoint. Point at the step's folder.")
 
 
 def _with_siblings(location: Location) -> Location:
-    if not is_accelerate(location.tag):
+    if not location.trainer.has_siblings:
         return location
     return next((each for each in tags_in(location.tag.parent) if each.tag == location.tag), location)
 
@@ -164,6 +172,8 @@ def locate(path: PathLike, tag: str | None, notes: Notes, whole_step: bool = Fal
     if tag is not None and not is_plain_name(tag):
         raise UsageError(f"The tag '{tag}' is not the name of a folder. Pass its path as the checkpoint instead.")
     folder = _folder_of(absolute(path))
+    if whole := save_in_file(folder):
+        return whole
     # Through a link, the trainer's other files lie around the real folder.
     is_linked = is_link(folder) and pointer_in(folder.parent) is None
     if tag in (None, folder.name) and (found := location_at(real_path(folder) if is_linked else folder)):
@@ -190,6 +200,12 @@ def locate_any(path: PathLike, tag: str | None, notes: Notes) -> Location:
         if export := export_at(absolute(path)):
             return export
         raise
+
+
+def locate_source(path: PathLike, tag: str | None, notes: Notes) -> Location:
+    """What `locate_any` finds, here or else on the Hub."""
+    fetched = hub.fetch_source(path, (*HUB_PATTERNS, *NOTICES)) if isinstance(path, str) else None
+    return locate_any(fetched or path, tag, notes)
 
 
 def locate_also(path: str, main: Location) -> Path:

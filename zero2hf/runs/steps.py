@@ -12,7 +12,7 @@ from pathlib import Path
 
 from zero2hf.containers import hf_weights
 from zero2hf.core import manifest
-from zero2hf.core.location import DEFAULT_OUTPUT, Location
+from zero2hf.core.location import DEFAULT_OUTPUT, HUGGING_FACE, Location
 from zero2hf.errors import CheckpointError
 from zero2hf.filesystems.files import (
     children_of,
@@ -27,19 +27,39 @@ from zero2hf.filesystems.files import (
     stat_of,
 )
 from zero2hf.formats import source_class, source_classes
-from zero2hf.runs.trainers import HUGGING_FACE, M4, M4_STATE, PLAIN, is_accelerate, trainer_of
+from zero2hf.runs.trainers import M4, M4_STATE, PLAIN, trainer_of
 
 _RUN_DEPTH = 2  # ms-swift and accelerate keep their steps one folder further down
 _STEP_IN_NAME = re.compile(r"step[=_-]?(\d+)|^(?:checkpoint|ckpt|iter|epoch)?[_-]?(\d+)(?:\.pth)?$")
 _TRAINER_STEPS = "checkpoint-*"
 _MMENGINE_POINTER = "last_checkpoint"
+_STEP_FILE = ".ckpt"  # any other file is a save only where the user points at it
 _UNNUMBERED_STEP = re.compile(r"\.ckpt$|final")
+
+
+def save_in_file(path: Path) -> Location | None:
+    """The save that is one file, if a format takes `path` for one."""
+    found = ((name, source) for name, source in source_classes() if source.detect_file(path))
+    return next((Location(path, source.trainer_of(path) or PLAIN, name) for name, source in found), None)
+
+
+def model_step_at(folder: Path) -> Location | None:
+    """The step that holds only a model, as the Trainer's does without sharding or with `save_only_model`."""
+    if not is_dir(folder) or not is_readable(folder) or pointer_in(folder) or location_at(folder) or tags_in(folder):
+        return None
+    found = ((name, source.trainer_of(folder)) for name, source in source_classes(from_training=False))
+    return next((Location(folder, trainer, name) for name, trainer in found if trainer), None)
+
+
+def has_ranks(step: Location) -> bool:
+    return step.format is not None and source_class(step.format).from_training
 
 
 def location_at(folder: Path) -> Location | None:
     """The save whose rank files lie in `folder`, if a format knows them."""
     if not (is_dir(folder) and is_readable(folder)):
-        return None
+        is_step = folder.suffix == _STEP_FILE and not weights_in(folder.parent)  # beside a model, it is a copy of that
+        return save_in_file(folder) if is_step else None
     for name, source in source_classes():
         if source.detect(folder):
             return Location(folder, source.trainer_of(folder) or trainer_of(folder), name)
@@ -51,13 +71,13 @@ def tag_parent(folder: Path) -> Path:
 
 
 def tags_in(folder: Path) -> list[Location]:
-    """The saves directly in `folder`. accelerate's are several models of one step."""
+    """The saves directly in `folder`. Those of accelerate and verl are several models of one step."""
     found = list(filter(None, map(location_at, children_of(tag_parent(folder)))))
-    models = [each.tag.name for each in found if is_accelerate(each.tag)]
+    models = [each.tag.name for each in found if each.trainer.has_siblings]
 
     def with_siblings(save: Location) -> Location:
         others = tuple(name for name in models if name != save.tag.name)
-        return replace(save, siblings=others) if is_accelerate(save.tag) else save
+        return replace(save, siblings=others) if save.trainer.has_siblings else save
 
     return list(map(with_siblings, found))
 
@@ -65,9 +85,9 @@ def tags_in(folder: Path) -> list[Location]:
 def pointer_in(folder: Path) -> tuple[Path, str] | None:
     """A file such as `latest`, and the name of the tag that it selects."""
     for _, source in reversed(list(source_classes())):
-        for path in (folder / name for name in source.pointers):
-            if lexists(path) and not is_dir(path):
-                return path, source.pointed_at(path)
+        for path in map(folder.joinpath, source.pointers):
+            if lexists(path) and not is_dir(path) and (name := source.pointed_at(path)) is not None:
+                return path, name
     return None
 
 
@@ -176,14 +196,14 @@ def is_finished(location: Location) -> bool:
     """Whether the trainer has marked a save as done. Whether the files are whole is the reader's business."""
     if location.trainer.finished:
         return exists(location.step_folder / location.trainer.finished)
-    folder = location.tag.parent
+    folder = location.step_folder.parent
     try:
         name = _last_saved(folder)
     except CheckpointError:  # the pointer is damaged, so the verdict is left to the reader
         return True
     if name is None:
         return not location.trainer.always_points
-    last = replace(location, tag=folder / (Path(name).name or "_"))
+    last = replace(location, tag=folder / (Path(name).name or "_") / location.tag.relative_to(location.step_folder))
     if location.trainer.is_final:  # its number may be that of an earlier best step
         return saved_at(location) <= saved_at(last if is_dir(last.tag) else replace(last, format=None))
     if _names_give_order([location, last]):
@@ -197,7 +217,7 @@ def is_forbidden(path: Path) -> bool:
 
 def entries_in(tag: Path, depth: int = 4) -> Iterator[Path]:
     """All in a save but its readable folders, so dangling links too."""
-    for path in children_of(tag):
+    for path in [tag] if is_file(tag) else children_of(tag):
         if depth and is_dir(path) and is_readable(path):
             yield from entries_in(path, depth - 1)
         else:
@@ -221,7 +241,10 @@ def _lost_tag(folder: Path) -> Location | None:
 
 
 def _without_ranks(folder: Path) -> Location | None:
-    """The step that `folder` is or points at, if it shows signs of one but no rank file can be reached."""
+    """The step that `folder` is or points at, if it shows signs of one but no rank file can be reached.
+
+    It has a format only if it holds a model instead.
+    """
     is_named_as_step = _number_in(folder.name) is not None or _UNNUMBERED_STEP.search(folder.name)
     out_of_reach = Location(folder, PLAIN, None) if is_named_as_step else None
     if is_forbidden(folder) or not exists(folder):
@@ -231,7 +254,7 @@ def _without_ranks(folder: Path) -> Location | None:
     if _readable_tags(folder) or exists(folder / manifest.NAME):
         return None
     if re.fullmatch(r"checkpoint-\d+", folder.name):
-        return Location(folder / "global_step", HUGGING_FACE, None)
+        return model_step_at(folder) or Location(folder / "global_step", HUGGING_FACE, None)
     if exists(folder / "finished-saving"):
         return Location(folder / M4_STATE / "pytorch_model", M4, None)
     return out_of_reach if any(map(is_forbidden, children_of(folder))) else None
@@ -239,7 +262,7 @@ def _without_ranks(folder: Path) -> Location | None:
 
 def _is_superseded(save: Location, beside: Sequence[Location]) -> bool:
     """Whether a step that was saved twice, under two tags, has `latest` at the other one."""
-    if not save.trainer.levels_up or is_accelerate(save.tag):
+    if not save.trainer.levels_up or save.trainer.has_siblings:
         return False
     return any(_pointer_at(other.tag) for other in beside if other != save)
 
@@ -272,7 +295,7 @@ def _without_purged(series: list[Location], with_ranks: Sequence[Location]) -> l
         is_copied_model = bool(weights) and not any(map(hf_weights.has_placeholders, weights))
         return is_finished(step) and not is_copied_model and saved_at(step) > max(map(saved_at, with_ranks))
 
-    if with_ranks and not any(step.format for step in series):
+    if with_ranks and not any(map(has_ranks, series)):
         return list(filter(is_missed, series[-1:]))
     whole = (index for index, step in reversed(list(enumerate(series))) if step.format and is_finished(step))
     newest = next(whole, -1)
@@ -285,7 +308,7 @@ def steps_of_run(folder: Path, depth: int = _RUN_DEPTH) -> list[Location]:
     if found and (lost := _lost_tag(folder)):
         found.append(lost)
     distinct = list({step.tag: step for step in found}.values())
-    with_ranks = [step for step in distinct if step.format]
+    with_ranks = list(filter(has_ranks, distinct))
     return [step for series in series_of(distinct) for step in _without_purged(series, with_ranks)]
 
 
@@ -294,6 +317,6 @@ def is_run(folder: Path) -> bool:
     if not is_dir(folder) or location_at(folder):
         return False
     steps = steps_of_run(folder)
-    if not any(step.format for step in steps):
+    if not any(step.format for step in steps) or (weights_in(folder) and not any(map(has_ranks, steps))):
         return False
-    return len(steps) > 1 or steps[0].tag.parent != tag_parent(folder)
+    return len(steps) > 1 or steps[0].tag.parent != tag_parent(folder) or not has_ranks(steps[0])

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from zero2hf.core.location import VALUE_HEAD, Trainer
+from zero2hf.core.location import HUGGING_FACE, Trainer, is_trainers_step
 from zero2hf.filesystems.files import exists, is_dir, matching
 from zero2hf.tensors import BFLOAT16
 
@@ -22,18 +22,13 @@ def _is_m4(tag: Path) -> bool:
     return tag.parent.name == M4_STATE and is_dir(tag.parent.parent / "unwrapped_model")
 
 
-def is_accelerate(tag: Path) -> bool:
+def _is_accelerate(tag: Path) -> bool:
     return _named(r"pytorch_model(_\d+)?", tag)
 
 
 def _is_named_automatically(tag: Path) -> bool:
     """accelerate then sorts everything in `checkpoints/` by its number, and fails on a name without one."""
-    return is_accelerate(tag) and _named(r"checkpoint_\d+", tag.parent) and tag.parent.parent.name == "checkpoints"
-
-
-def _is_hugging_face(tag: Path) -> bool:
-    markers = ("trainer_state.json", "training_args.bin")
-    return _named(r"checkpoint-\d+", tag.parent) or any(exists(tag.parent / name) for name in markers)
+    return _is_accelerate(tag) and _named(r"checkpoint_\d+", tag.parent) and tag.parent.parent.name == "checkpoints"
 
 
 def holds_final_model(folder: Path) -> bool:
@@ -56,19 +51,10 @@ M4 = Trainer(
     tokenizer=("tokenizer",),
     adapter=("unwrapped_adapter",),
     finished="finished-saving",
+    has_siblings=True,
     dtype=BFLOAT16,
     model_output="unwrapped_model",
     adapter_output="unwrapped_adapter",
-)
-# Also TRL, LLaMA-Factory and ms-swift; axolotl and LLaVA keep their configs in the run folder.
-HUGGING_FACE = Trainer(
-    "Hugging Face Trainer",
-    levels_up=1,
-    config=(".", ".."),
-    adapter=(".", ".."),
-    finished="trainer_state.json",
-    extras=(*VALUE_HEAD, "value_model.*", "critic_backbone.*"),
-    prefix="policy.",
 )
 _FINAL_MODEL = replace(
     HUGGING_FACE,
@@ -79,7 +65,7 @@ _FINAL_MODEL = replace(
     always_points=True,
     is_final=True,
 )
-_ACCELERATE = Trainer("accelerate", levels_up=1, finished="latest")
+_ACCELERATE = Trainer("accelerate", levels_up=1, finished="latest", has_siblings=True)
 _XTUNER = Trainer(
     "xtuner",
     levels_up=0,
@@ -102,9 +88,9 @@ PLAIN = Trainer("DeepSpeed", levels_up=0, config=(".", ".."), adapter=(".", ".."
 TRAINERS: tuple[tuple[Callable[[Path], bool], Trainer], ...] = (
     (_is_m4, M4),
     (_is_named_automatically, replace(_ACCELERATE, owns_run_folder=True)),
-    (is_accelerate, _ACCELERATE),
+    (_is_accelerate, _ACCELERATE),
     (lambda tag: holds_final_model(tag.parent), _FINAL_MODEL),
-    (_is_hugging_face, HUGGING_FACE),
+    (lambda tag: is_trainers_step(tag.parent), HUGGING_FACE),
     (lambda tag: tag.name == "checkpoint", Trainer("Lightning", levels_up=1, finished="latest", wraps=True)),
     (lambda tag: _named(r"(iter|epoch)_\d+\.pth", tag), _XTUNER),
     (_is_openrlhf, _OPENRLHF),

@@ -14,6 +14,7 @@ from zero2hf.core import manifest
 from zero2hf.core.results import Conversion, Stripping
 from zero2hf.errors import BusyError, CheckpointError, Error, Faults, OutputError
 from zero2hf.filesystems.files import exists, lexists, read_json, real_path
+from zero2hf.formats import STRIP_TARGETS
 from zero2hf.notes import Notes
 from zero2hf.options import Options
 from zero2hf.pipeline.compare import Comparison, compare_saves
@@ -81,7 +82,11 @@ class StepHandler:
         return result
 
     def may_strip(self, step: Step) -> bool:
-        return self.options.strip and self.retention.why_needed(step.location) is None
+        return (
+            self.options.strip
+            and step.location.format in STRIP_TARGETS
+            and self.retention.why_needed(step.location) is None
+        )
 
     def _strip(self, step: Step, dry_run: bool) -> bool:
         # The tag is named, or the step's other models would be stripped unverified.

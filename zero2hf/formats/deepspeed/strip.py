@@ -94,10 +94,7 @@ class StripTarget(Target[Stripping]):
     def _open(self, location: Location) -> RankSet:
         """The moments hold the step counts, so this is the last chance to compare the ranks by them."""
         source = self.source if location == self.source.location else replace(self.source, location=location)
-        if not isinstance(source, DeepSpeedSource):
-            raise UsageError(
-                f"{location.tag} is a {location.trainer.name} checkpoint, and strip is for DeepSpeed. Use reshard."
-            )
+        assert isinstance(source, DeepSpeedSource)
         if not source.ranks.has_optimizers:
             kind = "is a universal checkpoint" if source.reader.universal else "has no *_optim_states.pt files"
             raise CheckpointError(f"{location.tag} {kind}, and strip works on ZeRO stages 1 to 3. Convert it instead.")

@@ -9,8 +9,10 @@ from pathlib import Path
 
 from zero2hf.core.checkpoint import Role, Weights, main_dtype
 from zero2hf.core.model import Tensors
+from zero2hf.engine.blocks import storages_of
 from zero2hf.engine.compare import same_values, share_differing
-from zero2hf.errors import ModelError
+from zero2hf.engine.reader import Reader
+from zero2hf.errors import CheckpointError, ModelError
 from zero2hf.libraries.skeleton import Skeleton, Whole
 from zero2hf.libraries.transformers import config as config_edits
 from zero2hf.models.matching.match import RIGHT_CONFIG, Fit
@@ -120,6 +122,27 @@ def _tie_equals(skeleton: Skeleton, tensors: Named) -> None:
         for name in filter(tensors.__contains__, tie):
             tensors[name] = next((t for t in distinct if same_values(t, tensors[name])), tensors[name])
             distinct.append(tensors[name])
+
+
+def require_equal_ties(fit: Fit, tag: Path) -> None:
+    """For files that store tied weights as copies. Those that agree become one tensor in `fit`."""
+    skeleton, weights = fit.skeleton, fit.parts.base
+    stored = {own: name for name, own in fit.direct.items() if weights[name].tensor}
+    for tie in skeleton.ties:
+        names = [stored[own] for own in tie if own in stored]
+        for name in names[1:]:
+            first, copy = weights[names[0]].tensor, weights[name].tensor
+            assert first and copy
+            if same_values(first, copy):
+                weights[name] = replace(weights[name], tensor=first)
+            elif not skeleton.tie_changes_forward and config_edits.untied(skeleton.document) != skeleton.document:
+                with Reader() as reader:  # damage has its own message
+                    reader.check(storages_of([first, copy]))
+                raise CheckpointError(
+                    f"{skeleton.origin} ties {names[0]} and {name}, but their copies in {tag} differ. If its files "
+                    "are from two steps, restore those of one. If training kept the two apart, give --config a "
+                    "config whose tie_word_embeddings is false."
+                )
 
 
 def require_same_base(frozen: Named, base_tensors: Named, base: Base) -> None:

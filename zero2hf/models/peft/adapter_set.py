@@ -14,7 +14,7 @@ from zero2hf.models.adapter_names import DEFAULT, PEFT_PREFIX, parse_names
 from zero2hf.models.hints import Hints
 from zero2hf.models.peft.adapters import AdapterParts, adapter_tensors, gather_adapter, is_method_key, method_prefix
 from zero2hf.models.peft.checks import check_against_peft, check_by_names
-from zero2hf.models.peft.configs import CONFIG_NAME, LORA_FAMILY, AdapterConfig, find_adapter_configs
+from zero2hf.models.peft.configs import CONFIG_NAME, LORA_FAMILY, REFERENCE, AdapterConfig, find_adapter_configs
 from zero2hf.models.peft.merging import require_mergeable
 from zero2hf.models.training_names import SplitWeights, TrainingNames
 from zero2hf.notes import Notes
@@ -24,9 +24,6 @@ from zero2hf.text import count, some
 
 if TYPE_CHECKING:
     from zero2hf.models.matching.match import Fit
-
-
-_REFERENCE = "ref"  # TRL's frozen copy, which is never active in the trained model
 
 
 class AdapterSet:
@@ -97,6 +94,8 @@ class AdapterSet:
         if self._options.adapter_config:
             is_trainers = exists(self._location.step_folder / "trainer_state.json")
             saved = find_adapter_configs(self._location, None) if is_trainers else {}
+            if given := self._configs.get(DEFAULT):  # its folder may lie in the run, and is no further adapter
+                saved = {name: each for name, each in saved.items() if name == DEFAULT or each.origin != given.origin}
         stand_in = {DEFAULT} if len(trained) == 1 and not saved.keys() & trained else set()
         names = sorted(saved.keys() - {*trained, *stand_in})
         return {name: saved[name] if name == DEFAULT else self._configs.get(name, saved[name]) for name in names}
@@ -111,7 +110,7 @@ class AdapterSet:
         adapter = AdapterParts(name, config, tensors, is_copied=True)
         if own and not adapter.absent_factors and all(tensor.numel for tensor in tensors.values()):
             return [adapter]
-        if (name == _REFERENCE or self._using("XLORA")) and not self._options.adapter:
+        if (name == REFERENCE or self._using("XLORA")) and not self._options.adapter:
             return []
         raise ModelError(
             f"The adapter '{name}' was frozen, so it is not in the checkpoint, and its weights in "
@@ -139,7 +138,7 @@ class AdapterSet:
 
     def _require_clear_choice(self, trained: Collection[str], frozen: Mapping[str, AdapterConfig]) -> None:
         """Refuse a merge that may be another model than the one that was trained."""
-        chosen, others = self._options.adapter, sorted(frozen.keys() - {_REFERENCE})
+        chosen, others = self._options.adapter, sorted(frozen.keys() - {REFERENCE})
         if chosen and chosen in frozen:
             raise ModelError(
                 f"The adapter '{chosen}' was frozen, and is not in the checkpoint. "
@@ -170,7 +169,7 @@ class AdapterSet:
             self._require_clear_choice(trained, frozen)
             frozen = {}
         if chosen:
-            if left := [name for name in names if name not in (chosen, _REFERENCE)]:
+            if left := [name for name in names if name not in (chosen, REFERENCE)]:
                 self._notes.warn(f"--adapter {chosen} leaves out {some(left)}. Keep the checkpoint if you need more.")
             frozen = {name: config for name, config in frozen.items() if name == chosen}
         copies = [copy for name, config in frozen.items() for copy in self._copy(name, config, trained)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,6 +69,14 @@ class AdapterParts:
             return list(next(matches, []))
 
         return {name: rows_of(name) for name in trained}
+
+    def share_tokens(self, ties: Iterable[Sequence[str]]) -> None:
+        """Give tied weights the same trained tokens, as PEFT does when it loads a file, which holds them once."""
+        trained = self.trained_tokens
+        for tie in ties:
+            if rows := next((trained[name] for name in tie if name in trained), None):
+                others = (name.removesuffix(".weight") for name in tie if name not in trained)
+                self.tensors |= {PEFT_PREFIX + module + _TOKENS: rows for module in others}
 
     @property
     def absent_factors(self) -> list[str]:

@@ -16,6 +16,7 @@ from zero2hf.models.adapter_names import DEFAULT
 from zero2hf.tensors import LazyTensor
 
 CONFIG_NAME = "adapter_config.json"
+REFERENCE = "ref"  # TRL's frozen copy of the adapter as it began, which is never part of the trained model
 # Every other initialisation (PiSSA, OLoRA, LoftQ, CorDA and more) also rewrites the base weights.
 _LEAVE_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 _REPEATABLE = ("pissa", "olora")

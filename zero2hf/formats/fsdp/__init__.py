@@ -1,0 +1,1 @@
+"""PyTorch FSDP: `torch.distributed.checkpoint`, rank files, sharded safetensors and full state dicts."""
