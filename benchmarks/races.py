@@ -8,6 +8,7 @@ from typing import NamedTuple
 from . import (
     compare,
     distributed,
+    fsdp,
     giants,
     inputs,
     many_ranks,
@@ -110,6 +111,7 @@ RACES = {
     "checks": Entry(checks),
     "strip": Entry(strip),
     "merge": Entry(merge),
+    "fsdp": Entry(fsdp.race),
     "megatron": Entry(lambda setup: megatron.race(setup.folder, setup.llama, setup.repeat, PEERS, TOOL)),
     "reshard": Entry(lambda setup: reshard.race(setup.folder, setup.llama, setup.repeat, PEERS, TOOL)),
     "many-ranks": Entry(lambda setup: many_ranks.race(setup.folder, setup.repeat)),

@@ -2,7 +2,8 @@
 
     python scripts/fuzz.py TARGET [--seconds 120] [--work build/fuzz] [libFuzzer's flags, or inputs to replay]
 
-Seeds come from the test corpus. An input that crashes, hangs or takes too much memory is saved in the work folder.
+Seeds come from the test corpus and from the FSDP saves that the tests make.
+An input that crashes, hangs or takes too much memory is saved in the work folder.
 """
 
 from __future__ import annotations
@@ -13,23 +14,25 @@ import logging
 import os
 import pickle
 import shutil
+import subprocess
 import sys
 import tarfile
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 import atheris
 
 # The targets for whole checkpoints would spend their time tracing what the other targets cover.
-WHOLE = not {"checkpoint", "values"}.isdisjoint(sys.argv)
+WHOLE = not {"checkpoint", "values", "fsdp"}.isdisjoint(sys.argv)
 UNTRACED = [f"zero2hf.containers.{name}" for name in ("pickles", "zip_reader", "torch_file")]
 
 with atheris.instrument_imports(include=["zero2hf"], exclude=UNTRACED if WHOLE else []):
     import zero2hf
+    from zero2hf.containers import dcp
     from zero2hf.containers.pickles import pickler, unpickler
     from zero2hf.containers.pickles.records import children
     from zero2hf.containers.pickles.unpickler import loads as parse
@@ -37,6 +40,7 @@ with atheris.instrument_imports(include=["zero2hf"], exclude=UNTRACED if WHOLE e
     from zero2hf.containers.torch_file import read_torch_file
     from zero2hf.containers.torch_records import is_tensor
     from zero2hf.filesystems.files import blaming
+    from zero2hf.tensors import UINT8, Constant
 
 SECONDS_PER_INPUT = 10
 RSS_MEGABYTES = 2048
@@ -53,6 +57,29 @@ def unpack_cases(folder: Path) -> None:
     for archive in sorted((Path(__file__).parent.parent / "tests" / "corpus").glob("zero*.tar.xz")):
         with tarfile.open(archive) as tar:
             tar.extractall(folder, [m for m in tar if m.name.partition("/")[0] in CASES], filter="data")
+
+
+def fsdp_files(work: Path) -> list[Path]:
+    """A fresh copy of the files that describe real FSDP saves. Training runs only once."""
+    saves, copy = work.parent / "fsdp-saves", work / "fsdp"
+    if not saves.exists():
+        command = [sys.executable, "-m", "tests.formats.fsdp.training", saves.resolve(), "torch"]
+        subprocess.run(command, cwd=Path(__file__).parent.parent, check=True)
+    shutil.rmtree(copy, ignore_errors=True)
+    shutil.copytree(saves, copy)
+    patterns = ("*.metadata", "*_rank1.bin", "model_world_size_*_1.pt", "pytorch_model_fsdp.bin")
+    return sorted(path for pattern in patterns for path in copy.rglob(pattern))
+
+
+def with_changed_values(original: bytes, data: bytes) -> bytes:
+    """A pickle in which `data` says which values change."""
+    root, choices = parse(original), atheris.FuzzedDataProvider(data)
+    for _ in range(choices.ConsumeIntInRange(1, 3)):
+        replace_one_value(root, choices)
+    try:
+        return pickler.dumps(root)
+    except RecursionError:  # an object among its own arguments, which no pickle can say
+        return original
 
 
 def members_of(path: Path) -> dict[str, bytes]:
@@ -106,13 +133,15 @@ def replace_one_value(root: object, choices: atheris.FuzzedDataProvider) -> None
 
 
 class Targets:
-    def __init__(self, work: Path) -> None:
+    def __init__(self, work: Path, target: str) -> None:
         self.cases, self.scratch = work / "cases", work / "input"
         shutil.rmtree(self.cases, ignore_errors=True)  # a crash leaves its damage in place
         unpack_cases(self.cases)
         self.files = sorted(self.cases.glob("*/checkpoint/**/*_states.pt"))
         self.zips = [path for path in self.files if zipfile.is_zipfile(path)]
         self.victims = [path for path in self.zips if "_rank_0_" in path.name or "zero_pp" not in path.name]
+        if target in ("metadata", "fsdp"):
+            self.victims = fsdp_files(work)
 
     def seeds(self, target: str) -> Iterator[bytes]:
         if target == "pickle":
@@ -122,6 +151,10 @@ class Targets:
             yield from (members[pickle_of(members)] for members in map(members_of, self.zips))
         elif target == "safetensors":
             yield from (path.read_bytes() for path in self.cases.rglob("*.safetensors"))
+        elif target == "metadata":
+            yield from (path.read_bytes() for path in self.victims if path.name.endswith(dcp.NAME))
+        elif target == "fsdp":
+            yield from (bytes([index]) + os.urandom(16) for index in range(len(self.victims)))
         elif target in ("zip", "legacy"):
             yield from (path.read_bytes() for path in self.files if (path in self.zips) == (target == "zip"))
         else:
@@ -156,6 +189,15 @@ class Targets:
         with suppress(zero2hf.Error):
             assert sum(tensor.nbytes for tensor in read_safetensors(self.scratch).values()) < len(data)
 
+    def metadata(self, data: bytes) -> None:
+        """The chunks that it lists must join, or be refused."""
+        self.scratch.write_bytes(data)
+        with suppress(zero2hf.Error), blaming(self.scratch):
+            for key, entry in dcp.read_metadata(self.scratch)[1].tensors.items():
+                if 0 not in entry.shape:
+                    joined = dcp.join_chunks(key, entry.shape, entry.chunks, lambda chunk: Constant(UINT8, chunk.sizes))
+                    assert joined.shape == entry.shape
+
     def checkpoint(self, data: bytes) -> None:
         """The first byte picks a rank file, and the rest becomes its pickle."""
         if data:
@@ -163,24 +205,19 @@ class Targets:
 
     def values(self, data: bytes) -> None:
         """The first byte picks a rank file, and the rest says which values in its pickle change."""
-
-        def edit(original: bytes) -> bytes:
-            root, choices = parse(original), atheris.FuzzedDataProvider(data[1:])
-            for _ in range(choices.ConsumeIntInRange(1, 3)):
-                replace_one_value(root, choices)
-            try:
-                return pickler.dumps(root)
-            except RecursionError:  # an object among its own arguments, which no pickle can say
-                return original
-
         if data:
-            self._with_pickle(data[0], edit)
+            self._with_pickle(data[0], partial(with_changed_values, data=data[1:]))
+
+    fsdp = values
 
     def _with_pickle(self, index: int, edit: Callable[[bytes], bytes]) -> None:
         path = self.victims[index % len(self.victims)]
-        original, members = path.read_bytes(), members_of(path)
-        name = pickle_of(members)
-        path.write_bytes(zipped(members | {name: edit(members[name])}))  # with CRCs that hold
+        original = path.read_bytes()
+        if path.name.endswith(dcp.NAME):
+            path.write_bytes(edit(original))
+        else:
+            name = pickle_of(members := members_of(path))
+            path.write_bytes(zipped(members | {name: edit(members[name])}))  # with CRCs that hold
         output = self.scratch.with_name("output")
         with suppress(zero2hf.Error):
             zero2hf.inspect(path.parent, num_proc=1)
@@ -193,13 +230,15 @@ class Targets:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("target", choices=("pickle", "zip", "legacy", "safetensors", "checkpoint", "values"))
+    parser.add_argument(
+        "target", choices=("pickle", "zip", "legacy", "safetensors", "metadata", "checkpoint", "values", "fsdp")
+    )
     parser.add_argument("--seconds", type=int, default=120)
     parser.add_argument("--work", type=Path, default=Path("build/fuzz"))
     options, rest = parser.parse_known_args()
     work = options.work / options.target
     (work / "corpus").mkdir(parents=True, exist_ok=True)
-    targets = Targets(work)
+    targets = Targets(work, options.target)
     for index, seed in enumerate(targets.seeds(options.target)):
         (work / "corpus" / f"seed-{index}").write_bytes(seed)
     if WHOLE:  # all files but one are the same in every run
