@@ -127,6 +127,13 @@ def test_load_model_does_not_give_the_transformer_without_its_pooling(run):
         zero2hf.load_model(run("sentence-trainer") / "step")
 
 
+def test_a_modules_config_that_was_cut_short_is_refused(run, out):
+    step = run("sentence-trainer") / "step"
+    (step / "1_Pooling/config.json").write_text("{")
+    with pytest.raises(zero2hf.CheckpointError, match=r"1_Pooling/config\.json is damaged"):
+        zero2hf.convert(step, out)
+
+
 def test_a_module_may_not_lie_outside_the_folder(run, out):
     listing = run("dense") / "step/modules.json"
     listing.write_text(listing.read_text().replace("1_Pooling", "../base/1_Pooling"))

@@ -140,3 +140,11 @@ def test_a_run_is_checked_step_by_step(run, capsys):
     for number in (1, 2):
         flip_bit(run.optimizer_file(number), master_span(run.optimizer_file(number))[0])
     assert {number for number in (1, 2, 3) if str(run.step(number)) in faults(run.folder)} == {1, 2}
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "generation_config.json", "merges.txt"])
+def test_a_file_of_the_step_that_was_cut_short_is_not_exported(step, out, name):
+    (step / name).write_bytes((step / name).read_bytes()[:-9] if name.endswith(".json") else b"")
+    with pytest.raises(zero2hf.CheckpointError, match=f"{name} is damaged"):
+        zero2hf.convert(step, out)
+    assert not out.exists()

@@ -10,7 +10,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from zero2hf import limits
-from zero2hf.filesystems.files import is_dir, is_file, is_plain_name, list_folder, read_small, source_file
+from zero2hf.filesystems.files import blaming, is_dir, is_file, is_plain_name, list_folder, read_small, source_file
 
 # A tokenizer's files belong together, so they all come from one folder.
 _TOKENIZER = (
@@ -58,9 +58,16 @@ def _matching(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
     return found
 
 
-def _content(path: Path) -> bytes:
+def read_side_file(path: Path) -> bytes:
+    """A file to be copied. One that its loader could not parse, as after a full disk, is refused."""
     data = read_small(path)
-    return data.removeprefix(codecs.BOM_UTF8) if path.suffix == ".json" else data  # loaders choke on the mark
+    with blaming(path):
+        if path.suffix == ".json":
+            data = data.removeprefix(codecs.BOM_UTF8)  # loaders choke on the mark
+            json.loads(data.decode(), object_pairs_hook=len)  # without keeping a vocabulary's mapping
+        elif not data and any(fnmatch(path.name, pattern) for pattern in _TOKENIZER):
+            raise ValueError("it is empty")
+    return data
 
 
 def collect_side_files(folders: Sequence[Path]) -> dict[str, bytes]:
@@ -74,7 +81,7 @@ def collect_side_files(folders: Sequence[Path]) -> dict[str, bytes]:
             break
     else:
         paths |= next(filter(None, (_matching(folder, _TEMPLATES) for folder in folders)), {})
-    return {name: _content(path) for name, path in sorted(paths.items())}
+    return {name: read_side_file(path) for name, path in sorted(paths.items())}
 
 
 def collect_data_files(folder: Path) -> dict[str, bytes]:

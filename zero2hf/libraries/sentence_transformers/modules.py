@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from zero2hf.containers.hf_weights import MODEL_FILES
 from zero2hf.filesystems.files import blaming, is_dir, is_file, is_plain_name, list_folder, read_json, read_small
+from zero2hf.libraries.side_files import read_side_file
 
 MODULES_FILE = "modules.json"
 _SETTINGS = ("sentence_*_config.json", "router_config.json")
@@ -98,4 +99,4 @@ def module_files(folder: Path) -> dict[str, bytes]:
         paths += [module.file(name) for name in names if not MODEL_FILES.fullmatch(name)]
         if not module.is_builtin and is_file(folder / f"{module.reference.partition('.')[0]}.py"):
             paths += [name for name in _names_in(folder) if name.endswith(".py")]
-    return {path: read_small(folder / path) for path in sorted(set(paths))}
+    return {path: read_side_file(folder / path) for path in sorted(set(paths))}
