@@ -13,7 +13,9 @@ _SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_star
 _INCIDENTAL = frozenset({"transformers_version", "_diffusers_version", "use_cache", "_name_or_path"})
 _INCIDENTAL_TO_ADAPTERS = frozenset({"base_model_name_or_path", "revision", "inference_mode", "peft_version"})
 # These follow from the tensors, and differ between an export and the same model saved by another tool.
-_DERIVED = frozenset({"dtype", "torch_dtype", "id2label", "label2id", "tie_word_embeddings", "auto_mapping"})
+_DERIVED = frozenset(
+    {"dtype", "torch_dtype", "id2label", "label2id", "tie_word_embeddings", "auto_mapping", "num_nextn_predict_layers"}
+)
 _UNORDERED = ("target_modules", "modules_to_save", "exclude_modules", "target_parameters")
 
 

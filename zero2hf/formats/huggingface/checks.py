@@ -54,7 +54,10 @@ def check_model(part: SavedWeights, skeleton: Skeleton | None, faults: Faults, n
 
     unused = [name for name in loaded if name not in skeleton.shapes]
     patterns = set(map(layer_pattern, skeleton.shapes))
-    if deeper := [name for name in unused if layer_pattern(name) in patterns and not skeleton.ignores(name)]:
+    # Multi-token prediction layers follow the model's own, and each has this projection.
+    mtp_layers = tuple(name.removesuffix("eh_proj.weight") for name in unused if name.endswith(".eh_proj.weight"))
+    unexpected = (name for name in unused if not name.startswith(mtp_layers) and not skeleton.ignores(name))
+    if deeper := [name for name in unexpected if layer_pattern(name) in patterns]:
         faults.add(
             [f"{skeleton.origin} has fewer layers than the weights, so {some(deeper)} would not load. Restore it."]
         )

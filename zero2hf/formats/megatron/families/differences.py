@@ -15,6 +15,7 @@ from zero2hf.options import ModelOptions
 from zero2hf.text import some
 
 Differences = dict[str, str]  # an argument, and what differs
+ACCEPTED = "accepted_differences"  # in the arguments of an output, which goes back to the model that it was
 
 # They say how to read the tensors, so a wrong one gives no similar model but noise.
 _NEVER_ACCEPTED = {
@@ -45,6 +46,13 @@ def settle(found: Differences, problem: str, remedy: str, options: ModelOptions,
         notes.warn(f"By --accept-difference {name}, the two models differ: {text}.")
 
 
+def _clamps_before_bias(args: Args) -> bool:
+    """Transformer Engine's grouped experts add the bias beforehand."""
+    is_grouped = args.get("moe_grouped_gemm") and args.get("transformer_impl") != "local"
+    needed = ("quick_geglu", "activation_func_clamp_value", "add_bias_linear", "bias_gelu_fusion")
+    return all(map(args.get, needed)) and not is_grouped
+
+
 def between_libraries(args: Args, family: Family) -> Differences:
     """What Megatron computes under `args`, and no config makes transformers compute."""
     found = {name: f"{name} is {args[name]!r} ({effect})" for name, effect in WITHOUT_EQUAL.items() if args.get(name)}
@@ -56,11 +64,14 @@ def between_libraries(args: Args, family: Family) -> Differences:
             found[name] = f"{name} is {args[name]!r} (zero2hf does not know this argument)"
     if args.get("multi_latent_attention") and (epsilon := args["layernorm_epsilon"]) != 1e-6:
         found["layernorm_epsilon"] = f"latent norms have an epsilon of {epsilon}, and transformers 1e-06"
+    if _clamps_before_bias(args):
+        found["bias_gelu_fusion"] = "bias_gelu_fusion is True (the fused activation clamps before it adds the bias)"
     if "patch_tokenizer_type" in args and (factor := args.get(INTERPOLATION)):
         found[INTERPOLATION] = f"{INTERPOLATION} is {factor} (only some scripts of Pai-Megatron-Patch apply it)"
     for rule in family.rules:
         found |= RULES[rule].differences(args)
-    return {name: text for name, text in found.items() if name not in family.unchecked_args}
+    waived = (*family.unchecked_args, *(args.get(ACCEPTED) or ()))
+    return {name: text for name, text in found.items() if name not in waived}
 
 
 def beyond_flags(args: Args) -> Iterator[tuple[str, str]]:

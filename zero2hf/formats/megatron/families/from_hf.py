@@ -68,7 +68,7 @@ def to_megatron(
     configs.require_buildable(args, origin)
     found = differences.between_libraries(args, family) | dict(differences.beyond_flags(args))
     differences.settle(found, f"Megatron-LM would not compute the model of {origin}", "", options, notes)
-    args |= _dropout_args(model.skeleton.model.config) | ({"accepted_differences": sorted(found)} if found else {})
+    args |= _dropout_args(model.skeleton.model.config) | ({differences.ACCEPTED: sorted(found)} if found else {})
     fused = _fused(tensors, family, args, where)
     if of_mtp:
         require_plain_floats({name: saved[name] for name in of_mtp}, where)
@@ -83,6 +83,8 @@ def to_megatron(
         args["mtp_num_layers"] = mtp.count_in(fused)
     if args["multi_latent_attention"]:
         args["kv_channels"] = args["v_head_dim"]  # the local layer spec takes the width of its output from this
+    if args["quick_geglu"]:
+        args["bias_gelu_fusion"] = False  # the fused activation would clamp before it adds the bias
     heads = args["num_attention_heads"]
     args["vocab_size"] = fused[names.EMBEDDING].shape[0]
     args["group_query_attention"] = args.get("num_query_groups", heads) != heads

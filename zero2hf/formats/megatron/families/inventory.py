@@ -29,7 +29,7 @@ _MAPPED = """
     normalization layernorm_epsilon norm_epsilon apply_layernorm_1p untie_embeddings_and_output_weights
     vocab_size padded_vocab_size make_vocab_size_divisible_by max_position_embeddings position_embedding_type
     use_rotary_position_embeddings rotary_base rope_scaling_factor partial_rotary_factor
-    bias_gelu_fusion use_te_activation_func q_lora_rank kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim
+    bias_*lu_fusion use_te_activation_func q_lora_rank kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim
     rope_type rotary_scaling_factor original_max_position_embeddings beta_fast beta_slow mscale mscale_all_dim
     moe_ffn_hidden_size moe_layer_freq moe_router_topk moe_router_load_balancing_type use_shared_expert_gate
     moe_grouped_gemm moe_use_legacy_grouped_gemm moe_*glu_interleave_size mtp_num_layers mtp_use_repeated_layer
@@ -50,7 +50,7 @@ _HARMLESS = """
     *_dropout moe_input_jitter_eps *init_method* init_model_with_meta_device *_initialization qk_clip* mtp_*
     calculate_per_token_loss moe_aux_loss_coeff moe_z_loss_coeff moe_router_bias_update_rate moe_enable_routing_replay
     moe_*upcycling* *_sync_func *grad*_func timers *_logging log_* test_mode barrier_with_L1_time
-    config_logger_dir deterministic_mode openai_gelu onnx_safe
+    config_logger_dir deterministic_mode seed openai_gelu onnx_safe
 
     fp8* fp4* *_fp8* *_bf16* *_dtype fp32_residual_connection attention_softmax_in_fp32 apply_query_key_layer_scaling
     fp16_lm_cross_entropy enable_autocast quant_recipe te_precision_config_file *kitchen* tp_only_amax_red

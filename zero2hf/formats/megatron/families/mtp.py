@@ -25,6 +25,11 @@ _OWN = {
 }
 
 
+def promised_by(config: Document) -> int:
+    count = config.get(COUNT, config.get("num_mtp_layers"))
+    return count if isinstance(count, int) else 0
+
+
 def count_in(tensors: Iterable[str]) -> int:
     return len({match[1] for match in map(_LAYER.fullmatch, tensors) if match})
 
@@ -73,12 +78,12 @@ def shared_copies(count: int, args: Args) -> dict[str, str]:
 
 def holders(tensors: Iterable[str], family: Family, config: Document) -> dict[str, str | None]:
     """The Hugging Face tensors of such layers, each with the Megatron tensor that holds it; `None` for a copy."""
-    count = config.get(COUNT, config.get("num_mtp_layers")) if family.model_type in MODEL_TYPES else 0
+    count = promised_by(config) if family.model_type in MODEL_TYPES else 0
     first = config.get("num_hidden_layers")
     found: dict[str, str | None] = {}
     own: dict[str, str | None] = {theirs: ours for ours, theirs in _OWN.items()} | dict.fromkeys(_SHARED)
     for match in filter(None, map(_HF_LAYER.fullmatch, tensors)):
-        if isinstance(count, int) and isinstance(first, int) and 0 <= (number := int(match[1]) - first) < count:
+        if isinstance(first, int) and 0 <= (number := int(match[1]) - first) < count:
             if layer := names.LAYER.fullmatch(family.holder_of(match[0]) or ""):
                 found[match[0]] = f"mtp.layers.{number}.transformer_layer.{layer[2]}"
             elif match[2] in own:

@@ -49,12 +49,18 @@ def find_config(checkpoint: MegatronCheckpoint, sources: ModelFolders) -> Config
     return None if checkpoint.format == "modelscope" and is_own_config(document) else Config(document, origin)
 
 
+def _exports_mtp(checkpoint: MegatronCheckpoint, config: Config | None, options: ModelOptions) -> bool:
+    """Unless --extra names those layers and no config promises them."""
+    is_extra = any(name.startswith("mtp.") and is_named(name, options.extra) for name in checkpoint.state_dict)
+    return not is_extra or bool(config and mtp.promised_by(config.document))
+
+
 def _split_off_extras(
     checkpoint: MegatronCheckpoint, family: Family, options: ModelOptions, with_mtp: bool
 ) -> tuple[Named, Named]:
     """The model's tensors, and those that are kept beside it."""
     extras = {name: tensor for name, tensor in checkpoint.state_dict.items() if not family.parts_of(name)}
-    if with_mtp and not any(name.startswith("mtp.") and is_named(name, options.extra) for name in extras):
+    if with_mtp:
         extras = {name: tensor for name, tensor in extras.items() if not mtp.is_known(name, family)}
     expected = (*options.extra, *(f"{prefix}*" for prefix in names.VISION))
     if unknown := [name for name in extras if not is_named(name, expected)]:
@@ -165,7 +171,8 @@ def _mtp_tensors(tensors: Named, model: Named, family: Family, args: Args, where
         values, origins = mtp.unfused(tensors, family, args)
     except (ValueError, LookupError) as error:
         raise ModelError(
-            f"The multi-token prediction layers in {where} cannot be converted: {error}. Pass --extra 'mtp.*'."
+            f"The multi-token prediction layers in {where} cannot be converted: {error}. "
+            f"Pass --extra 'mtp.*', and set {mtp.COUNT} to 0 in any config."
         ) from error
     for name, shared in mtp.shared_copies(mtp.count_in(tensors), args).items():
         values[name] = Join([model[shared]], 0)  # a tensor of its own, or it would count as tied
@@ -236,7 +243,8 @@ def to_hf(checkpoint: MegatronCheckpoint, options: ModelOptions, notes: Notes) -
     sources = ModelFolders(
         checkpoint.location, replace(options, config=options.config or options.base), None, None, notes
     )
-    model = translate(checkpoint, find_config(checkpoint, sources), options, notes, with_mtp=True)
+    config = find_config(checkpoint, sources)
+    model = translate(checkpoint, config, options, notes, with_mtp=_exports_mtp(checkpoint, config, options))
     if checkpoint.multimodal:
         notes.remark("The model is the language model. The vision tower and projector are kept beside it.")
     assert isinstance(model.skeleton, Skeleton)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 
 from zero2hf.formats.megatron.arguments import NEUTRAL, OPAQUE, ZERO_CENTRED, Args
+from zero2hf.formats.megatron.families.differences import ACCEPTED
 from zero2hf.formats.megatron.families.family import BUILT_IN
 from zero2hf.formats.megatron.rope import LLAMA3_FACTOR, PLAIN_YARN, YARN, YARN_TRUNCATES, is_before_014
 from zero2hf.formats.megatron.stages import EVEN, stage_args
@@ -17,11 +18,12 @@ _SPELLINGS = {"layernorm_epsilon": "--norm-epsilon", ZERO_CENTRED: "--apply-laye
 _ON_BY_DEFAULT = {
     "add_bias_linear": "--disable-bias-linear",
     "bias_gelu_fusion": "--no-bias-gelu-fusion",
+    "bias_swiglu_fusion": "--no-bias-swiglu-fusion",
     YARN_TRUNCATES: "--no-yarn-correction-range-round-to-int",
 }
 _WITHOUT_FLAGS = (
     *("vocab_size", "params_dtype", "add_position_embedding", "virtual_pipeline_model_parallel_size"),
-    *("rope_scaling", "softmax_scale", "geglu", "moe_router_topk_limited_devices", "accepted_differences", *YARN),
+    *("rope_scaling", "softmax_scale", "geglu", "moe_router_topk_limited_devices", ACCEPTED, *YARN),
 )
 _MODEL = {
     *NEUTRAL,
@@ -75,6 +77,10 @@ def of_the_model(args: Args) -> Args:
     wanted = _MODEL | _LATENT if args.get("multi_latent_attention") else _MODEL - _LATENT
     wanted |= set(PLAIN_YARN) if args.get("position_embedding_type") == "yarn" else set()
     wanted |= {"rope_scaling_factor"} if args.get("use_rope_scaling") else set()
+    if args.get("activation_func_clamp_value") or args.get("glu_linear_offset"):
+        wanted |= {"bias_swiglu_fusion"}  # the fused kernel knows neither
+    if args.get("moe_router_load_balancing_type") == "sinkhorn":
+        wanted |= {"moe_router_load_balancing_type"}
     wanted |= set() if is_before_014(args) else {"padded_vocab_size"}
     return {
         name: value

@@ -9,7 +9,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from zero2hf.tensors import BLOCK_ELEMENTS, FLOAT32, LazyTensor, Loader, Read, cast, join, narrow
+from zero2hf.core.parallel import with_rows
+from zero2hf.tensors import BFLOAT16, BLOCK_ELEMENTS, FLOAT32, LazyTensor, Loader, Read, cast, join
 from zero2hf.tensors.bits import Bits
 from zero2hf.tensors.lazy import Cast
 
@@ -22,8 +23,9 @@ class _MeanRows(LazyTensor):
     __slots__ = ("_source", "_spans", "_width")
 
     def __init__(self, source: LazyTensor, count: int) -> None:
-        self._source, self._width = cast(source, FLOAT32), math.prod(source.shape[1:])
-        super().__init__(FLOAT32, (count, *source.shape[1:]), self._source.needs_torch)
+        dtype = FLOAT32 if source.dtype == BFLOAT16 else source.dtype  # NumPy has the others, and torch is slow to load
+        self._source, self._width = cast(source, dtype), math.prod(source.shape[1:])
+        super().__init__(dtype, (count, *source.shape[1:]), self._source.needs_torch)
         first = max(0, source.shape[0] - _AVERAGED_ROWS) * self._width
         step = max(1, BLOCK_ELEMENTS // self._width) * self._width
         self._spans = [(start, min(start + step, source.numel)) for start in range(first, source.numel, step)]
@@ -35,19 +37,19 @@ class _MeanRows(LazyTensor):
     def fill(self, start: int, out: Bits, loader: Loader) -> None:
         import numpy
 
-        total = numpy.zeros(self._width, numpy.float64)
+        total, floats = numpy.zeros(self._width, numpy.float64), f"f{self.dtype.itemsize}"
         for span in self._spans:
             with self._source.borrowed(*span, loader) as bits, numpy.errstate(invalid="ignore"):
-                total += bits.view(numpy.float32).reshape(-1, self._width).sum(0, numpy.float64)
-        mean = (total / min(self._source.shape[0], _AVERAGED_ROWS)).astype(numpy.float32)
-        out.view(numpy.float32)[:] = numpy.resize(numpy.roll(mean, -start), len(out))
+                total += bits.view(floats).reshape(-1, self._width).sum(0, numpy.float64)
+        mean = (total / min(self._source.shape[0], _AVERAGED_ROWS)).astype(floats)
+        out.view(floats)[:] = numpy.resize(numpy.roll(mean, -start), len(out))
 
 
 def padded(tensor: LazyTensor, rows: int) -> LazyTensor:
     """Cut off, or filled up."""
     missing = rows - tensor.shape[0]
-    if missing <= 0:
-        return narrow(tensor, 0, 0, rows) if missing else tensor
+    if missing <= 0 or not tensor.dtype.castable:  # quantised codes have no mean
+        return with_rows(tensor, rows)
     if isinstance(tensor, Cast):  # rounding comes last, or `verify` would arrive at another mean
         return cast(padded(tensor.source, rows), tensor.dtype)
     return join([tensor, cast(_MeanRows(tensor, missing), tensor.dtype)])
