@@ -15,7 +15,7 @@ import tests.corpus.megatron_generator  # noqa: F401 - sets up the environment, 
 # isort: split
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import zero2hf
 from tests.formats.megatron import support
@@ -25,12 +25,13 @@ from . import cases
 
 ARCHIVE = support.ARCHIVE.with_name("megatron_lm.tar.xz")
 TOLERANCE, KEPT_POSITIONS = 2e-4, 4
+TOKENS = torch.randint(cases.TOKENS, (1, 192), generator=torch.Generator().manual_seed(0))
 TEXT = Path(__file__).parents[2] / "README.md"
 
 
-def trainer_flags(tokens):
+def trainer_flags(tokens, length):
     """What a user adds to the printed flags. This tokenizer has one token more than it is told."""
-    return f"--seq-length 24 --tokenizer-type NullTokenizer --vocab-size {tokens - 1} --save-interval 10".split()
+    return f"--seq-length {length} --tokenizer-type NullTokenizer --vocab-size {tokens - 1}".split()
 
 
 def verdict(found, expected):
@@ -39,12 +40,24 @@ def verdict(found, expected):
 
 
 def to_hf(trainer, flags, folder, scratch):
-    tokens = torch.randint(cases.TOKENS, (1, 192), generator=torch.Generator().manual_seed(0))
     flags = [*cases.COMMON.split(), *flags.split(), "--save", str(folder / "checkpoint")]
-    logits = trainer.run(flags, tokens)["logits"][..., : cases.TOKENS]
-    save_file({"tokens": tokens, "logits": logits[:, -KEPT_POSITIONS:].contiguous()}, folder / "logits.safetensors")
-    zero2hf.convert(folder / "checkpoint", scratch, vocab_size=cases.TOKENS, dtype="fp32", quiet=True)
-    return verdict(support.logits_of(scratch, tokens), logits)
+    result = trainer.run(flags, TOKENS)
+    logits = result["logits"][..., : cases.TOKENS]
+    kept = {"tokens": TOKENS, "logits": logits[:, -KEPT_POSITIONS:].contiguous()}
+    if "mtp" in result:
+        kept["mtp"] = result["mtp"][-KEPT_POSITIONS:].contiguous()
+    save_file(kept, folder / "logits.safetensors")
+    zero2hf.convert(folder / "checkpoint", scratch, vocab_size=cases.TOKENS, quiet=True)
+    return verdict(support.logits_of(scratch, TOKENS), logits)
+
+
+def resharded(trainer, flags, folder, scratch):
+    """The save of `to_hf` in the other format, built from the printed flags alone."""
+    saved = folder.parents[1] / "to_hf" / folder.name
+    other = "torch_dist" if "--ckpt-format torch" in flags else "torch"
+    printed = zero2hf.reshard(saved / "checkpoint", scratch, format=other, tp=1, pp=1, quiet=True).megatron_args
+    logits = trainer.run([*trainer_flags(cases.TOKENS, TOKENS.shape[1]), *printed], TOKENS)["logits"]
+    return verdict(logits[:, -KEPT_POSITIONS:, : cases.TOKENS], load_file(saved / "logits.safetensors")["logits"])
 
 
 def to_megatron(trainer, case, folder, scratch):
@@ -54,7 +67,7 @@ def to_megatron(trainer, case, folder, scratch):
     model = support.save_model(name, scratch / "model", **changes)
     flags = zero2hf.reshard(model, scratch / "out", layer_spec="local", quiet=True, **options).megatron_args
     (folder / "case.json").write_text(json.dumps(record | {"flags": flags[:-2]}))
-    result = trainer.run([*trainer_flags(support.VOCABULARY), *flags], support.TOKENS)
+    result = trainer.run([*trainer_flags(support.VOCABULARY, support.TOKENS.shape[1]), *flags], support.TOKENS)
     config = json.loads((model / "config.json").read_text())
     if result["dropout"] != (config.get("resid_pdrop", 0), config.get("attn_pdrop", config.get("attention_dropout"))):
         return "DIFFERS", f"in its dropout, {result['dropout']}"
@@ -62,9 +75,12 @@ def to_megatron(trainer, case, folder, scratch):
 
 
 def sweep(trainer, patterns, root):
-    as_they_are = {name: (name, {}, {}) for name in (*support.MODELS, *support.VARIANTS) if name != "phi3"}
+    as_they_are = {
+        name: (name, {}, {}) for name in (*support.MODELS, *support.VARIANTS) if name not in cases.NOT_AS_THEY_ARE
+    }
     verdicts = {}
-    for direction, trials in ((to_hf, cases.TO_HF), (to_megatron, as_they_are | cases.TO_MEGATRON)):
+    directions = {to_hf: cases.TO_HF, resharded: cases.TO_HF, to_megatron: as_they_are | cases.TO_MEGATRON}
+    for direction, trials in directions.items():
         for name, case in trials.items():
             key = f"{direction.__name__}/{name}"
             if not any(fnmatch.fnmatch(key, pattern) for pattern in patterns):
@@ -73,7 +89,7 @@ def sweep(trainer, patterns, root):
             with tempfile.TemporaryDirectory() as scratch:
                 try:
                     verdicts[key], detail = direction(trainer, case, root / key, Path(scratch, "out"))
-                except zero2hf.ModelError as error:
+                except (zero2hf.ModelError, zero2hf.UsageError) as error:
                     verdicts[key], detail = "refused", error
                 except RuntimeError as error:
                     verdicts[key], detail = "FAILS", str(error).strip().splitlines()[-1]
@@ -107,7 +123,7 @@ def main():
         description="Compare logits with Megatron-LM's in both directions. Exits 1 if any differ without a refusal.",
     )
     parser.add_argument("checkout", type=Path, help="Megatron-LM at the tag core_v0.16.1")
-    parser.add_argument("patterns", nargs="*", default=["*"], help="cases, such as 'to_hf/llama*'")
+    parser.add_argument("patterns", nargs="*", default=["*"], help="cases, such as '*/llama*' or 'to_megatron/*'")
     parser.add_argument("--record", action="store_true", help=f"write the tests' {ARCHIVE.name} anew")
     parser.add_argument("--model", type=Path, help="instead, follow the loss of the real model in this folder")
     options = parser.parse_args()

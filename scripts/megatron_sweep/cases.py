@@ -12,10 +12,15 @@ _LLAMA = f"{_TIED} --untie-embeddings-and-output-weights"
 _LLAMA3 = f"{_LLAMA} --rotary-base 500000 --use-rope-scaling"
 _MIXTRAL = f"{_LLAMA} --num-experts 4 --moe-ffn-hidden-size 8"
 _QWEN_MOE = f"{_MIXTRAL} --qk-layernorm"
-_LATENT = (
-    f"{_QWEN_MOE} --multi-latent-attention --kv-lora-rank 12 --qk-head-dim 4 --qk-pos-emb-head-dim 16 --v-head-dim 8 "
-    "--moe-router-score-function sigmoid --moe-router-enable-expert-bias --moe-shared-expert-intermediate-size 16 "
-    "--moe-router-topk-scaling-factor 2.5 --moe-layer-freq [0,1]"
+_SHARED = "--moe-shared-expert-intermediate-size 16 --moe-router-topk-scaling-factor 2.5 --moe-layer-freq [0,1]"
+_SIGMOID = "--moe-router-score-function sigmoid --moe-router-enable-expert-bias"
+_MLA = "--multi-latent-attention --kv-lora-rank 12 --qk-head-dim 4 --qk-pos-emb-head-dim 16 --v-head-dim 8"
+_LATENT = f"{_QWEN_MOE} {_MLA} {_SHARED} {_SIGMOID}"
+_V2 = f"{_QWEN_MOE} {_MLA} {_SHARED} --norm-epsilon 1e-6 --moe-router-pre-softmax"
+_GLM = f"{_QWEN_MOE} {_SHARED} {_SIGMOID} --add-qkv-bias --rotary-percent 0.5"
+_GPT_OSS = (
+    f"{_MIXTRAL.replace('--swiglu --disable-bias-linear', '--quick-geglu')} --glu-linear-offset 1 "
+    "--activation-func-clamp-value 1.5 --softmax-type learnable --window-size 7,0 --window-attn-skip-freq 2"
 )
 _DEEPSEEK = f"{_LATENT} --norm-epsilon 1e-6 --q-lora-rank 8"
 _YARN = f"{_DEEPSEEK} --rotary-scaling-factor 4"
@@ -64,6 +69,7 @@ TO_HF = {
     "qwen3": f"{_LLAMA} --qk-layernorm",
     "qwen3_dropout": f"{_LLAMA} --qk-layernorm --hidden-dropout 0.3 --calculate-per-token-loss",
     "mixtral": _MIXTRAL,
+    "mixtral_per_rank": f"{_MIXTRAL} --ckpt-format torch",
     "mixtral_grouped": f"{_MIXTRAL} --moe-grouped-gemm",
     "mixtral_grouped_per_rank": f"{_MIXTRAL} --moe-grouped-gemm --ckpt-format torch",
     "mixtral_losses": f"{_MIXTRAL} --moe-aux-loss-coeff 0.01 --moe-z-loss-coeff 0.001 --moe-router-dtype fp32",
@@ -88,12 +94,20 @@ TO_HF = {
     "deepseek_groups": f"{_DEEPSEEK} {_GROUPS} --moe-router-topk 4",
     "deepseek_groups_by_best": f"{_DEEPSEEK} {_GROUPS}",
     "deepseek_mtp": f"{_DEEPSEEK} --mtp-num-layers 1",
+    "deepseek_v2": _V2,
+    "deepseek_v2_yarn_groups": f"{_V2} {_GROUPS} --rotary-scaling-factor 4 --mscale 0.707 --mscale-all-dim 0.707",
+    "glm4_moe": _GLM,
+    "glm4_moe_mtp": f"{_GLM} --mtp-num-layers 1",
+    "gpt_oss_fused": _GPT_OSS,
+    "gpt_oss": f"{_GPT_OSS} --no-bias-gelu-fusion",
 }
 
 _PER_RANK = {"format": "torch", "tp": 2}
 _YARN_BETA = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096, "beta_fast": 1.0}
 _LLAMA32 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-# Besides every model of tests/formats/megatron/support.py as it is: a model, changes to its config, and options.
+# They need a family file, Transformer Engine's norm, and the flags of 0.19.
+NOT_AS_THEY_ARE = ("phi3", "nemotron", "gpt_oss")
+# Besides every other model of tests/formats/megatron/support.py as it is: a model, changes to its config, and options.
 TO_MEGATRON = {
     "gpt2_tp2_pp2": ("gpt2", {}, _PER_RANK | {"pp": 2}),
     "qwen2_virtual_stages": ("qwen2", {}, {"pp": 2, "vpp": 2}),
@@ -102,7 +116,9 @@ TO_MEGATRON = {
     "mixtral_grouped": ("mixtral", {}, {"format": "torch", "ep": 2, "experts": "grouped"}),
     "qwen3_moe_grouped": ("qwen3_moe", {}, _PER_RANK | {"experts": "grouped"}),
     "deepseek_tp2": ("deepseek_v3", {}, _PER_RANK),
+    "gpt_oss_plain_rope": ("gpt_oss", {"rope_scaling": {"rope_type": "default"}}, {}),
     "deepseek_beta": ("deepseek_v3", {"rope_scaling": _YARN_BETA}, {}),
     "llama32": ("llama", {"rope_scaling": _LLAMA32 | {"original_max_position_embeddings": 8192}}, {}),
+    "qwen3_yarn": ("qwen3", {"rope_scaling": _YARN_BETA | {"original_max_position_embeddings": 16}}, {}),
     "llama_linear": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, {}),
 }

@@ -96,6 +96,8 @@ def _build(args):
         first = parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage)
         last = parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage)
         chunks.append(gpt_builder(args, first, last, stage).eval())
+        for parameter in chunks[-1].parameters():  # as the trainer's Float16Module does
+            parameter.data = parameter.data.to(args.params_dtype)
     return chunks
 
 
@@ -107,11 +109,21 @@ def _scramble(chunks):
                 tensor.data += 0.2 * torch.randn(tensor.shape, generator=torch.Generator().manual_seed(len(name)))
 
 
+def _drafted(model, tokens):
+    """The hidden states of the first multi-token prediction layer, for all but the last token."""
+    length = tokens.shape[1]
+    positions, mask = torch.arange(length)[None], torch.ones(1, 1, length, length, dtype=torch.bool).triu(1)
+    with torch.no_grad():
+        rope = {} if model.config.multi_latent_attention else {"rotary_pos_emb": model.rotary_pos_emb(length)}
+        hidden = model.decoder(model.embedding(tokens, positions), mask, **rope)
+        return model.mtp.layers[0](tokens, positions, hidden, mask, embedding=model.embedding, **rope)[0][:-1, 0]
+
+
 def _logits(chunks, tokens):
     """In float32, over all rows of the output layer."""
     for chunk in chunks:
         chunk.float()
-        chunk.config.params_dtype, chunk.config.bf16, chunk.config.fp16 = torch.float32, False, False
+        chunk.config.params_dtype = torch.float32
         for module in chunk.modules():
             module.input_in_float16 = False  # the softmax would round its result
         chunk.mtp_process, chunk.config.mtp_num_layers = False, None  # those layers only add a loss
@@ -134,7 +146,8 @@ def _work(flags, tokens, rank, ranks, folder):
         checkpointing.save_checkpoint(10, chunks, None, None, 0)
     logits = _logits(chunks, tokens)
     if rank == ranks - 1:
-        torch.save({"logits": logits, "dropout": (args.hidden_dropout, args.attention_dropout)}, folder / "result.pt")
+        result = {"logits": logits, "dropout": (args.hidden_dropout, args.attention_dropout)}
+        torch.save(result | ({"mtp": _drafted(chunks[0], tokens)} if args.mtp_num_layers else {}), folder / "result.pt")
     dist.barrier()
 
 

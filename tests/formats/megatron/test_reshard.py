@@ -227,3 +227,28 @@ def test_refused_weights(case, out, change, message):
     with pytest.raises(zero2hf.Error, match=message):
         zero2hf.reshard(path.parent, out)
     assert not out.exists()
+
+
+def test_transformer_engines_rank_files_are_grouped(case, out):
+    model = case("mixtral_dist_ep2").root / "expected" / "model"
+    assert "--moe-grouped-gemm" in zero2hf.reshard(model, out, format="torch", ep=2).megatron_args
+    found = saved_tensors(out)["mp_rank_00_001/model/decoder.layers.0.mlp.experts.linear_fc2.weight1"]
+    assert torch.equal(found, tensors_in(model)["model.layers.0.block_sparse_moe.experts.3.w2.weight"])
+    again = zero2hf.reshard(out, out.with_name("again"), experts="sequential")
+    assert "--moe-grouped-gemm" not in again.megatron_args and zero2hf.verify(model, again.output_dir).ok
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
+def test_padding_takes_no_probability(tmp_path, out, dtype):
+    model = save_model("gpt2", tmp_path / "model", vocab_size=1100)
+    tensors = {name: tensor.clone() for name, tensor in tensors_in(model).items()}
+    tensors["transformer.wte.weight"][:, 0] = 1
+    save_file(tensors, model / "model.safetensors")
+    hidden = torch.randn(16, 48, generator=torch.Generator().manual_seed(0)) * 4
+    hidden[:, 0] = -60  # as in the released GPT-2, all logits lie far below 0
+
+    zero2hf.reshard(model, out, dtype=dtype)
+    wider = zero2hf.reshard(out, tmp_path / "wider", tp=4, vocab_size=1152, padded_vocab_size=1200)
+    assert " --padded-vocab-size 1200 " in " ".join(wider.megatron_args)
+    logits = hidden @ saved_tensors(wider.output_dir)["embedding.word_embeddings.weight"].float().T
+    assert logits.shape[1] == 1200 and logits.softmax(1)[:, 1100:].sum(1).max() < 1e-3
