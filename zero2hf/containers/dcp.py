@@ -307,7 +307,7 @@ def _size(shape: Shape) -> Instance:
     return Instance(Global("torch", "Size"), (shape,))
 
 
-def dump_metadata(metadata: Metadata) -> bytes:
+def dump_metadata(metadata: Metadata, dumps: Callable[[Instance], bytes] = pickler.dumps) -> bytes:
     """The pickle that torch would write as `.metadata`."""
     strided = Instance(Global("torch.serialization", "_get_layout"), ("torch.strided",))
     contiguous = Instance(Global(f"{_PACKAGE}.metadata", "_MEM_FORMAT_ENCODING"), (0,))
@@ -336,7 +336,7 @@ def dump_metadata(metadata: Metadata) -> bytes:
         state["planner_data"] = metadata.paths
     if metadata.saved_as:
         state["storage_meta"] = _object("metadata.StorageMeta", {"checkpoint_id": metadata.saved_as, "modules": []})
-    return pickler.dumps(_object("metadata.Metadata", state))
+    return dumps(_object("metadata.Metadata", state))
 
 
 def distcp_layout(zips: Sequence[FileLayout]) -> FileLayout:

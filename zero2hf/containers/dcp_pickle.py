@@ -1,4 +1,4 @@
-"""Parses the pickle in `.metadata`, which on a thousand ranks is mostly two kinds of record, a million times over.
+"""Reads and writes the pickle in `.metadata`, which on many ranks is two kinds of record, a million times over.
 
 Each of those takes the pickle machine some forty operations. Here it is one match of a regular expression.
 """
@@ -6,12 +6,15 @@ Each of those takes the pickle machine some forty operations. Here it is one mat
 from __future__ import annotations
 
 import io
+import pickle
 import re
+from collections.abc import Iterable
 from functools import lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 from zero2hf.containers.pickles import unpickler
-from zero2hf.containers.pickles.records import Global
+from zero2hf.containers.pickles.records import Global, Instance
 from zero2hf.filesystems.files import MALFORMED, LimitExceeded
 from zero2hf.tensors import Shape
 
@@ -30,6 +33,7 @@ def _pattern(text: bytes) -> re.Pattern[bytes]:
 
 _CHUNK = _pattern(_NEW + b"(G)" + _SIZE + b"(G)" + _SIZE + b"ub")
 _INDEX_AND_INFO = _pattern(_NEW + b"(G)(T)(G)(?:I|N|G)(G)" + _SIZE + b"ub(G)" + _NEW + b"(G)(T)(G)(I)(G)(I)ub")
+_TUPLES = (pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3)
 _INTS = re.compile(_INT, re.DOTALL)
 _SIZE_CLASS = Global("torch", "Size")
 _INFO_CLASS = Global("torch.distributed.checkpoint.filesystem", "_StorageInfo")
@@ -160,3 +164,65 @@ def loads(data: bytes) -> Any:
         raise
     except MALFORMED:
         return unpickler.loads(data)
+
+
+class _Writer:
+    """Spells records as Python's own pickler does at protocol 4, but shares only strings and globals."""
+
+    def __init__(self) -> None:
+        self.data = bytearray(pickle.PROTO + b"\4")
+        self._shared: dict[str | Global, int] = {}
+        self._memoized = 0
+
+    def _memoize(self, code: bytes) -> None:
+        self.data += code + pickle.MEMOIZE
+        self._memoized += 1
+
+    def _write_shared(self, value: str | Global) -> None:
+        if value in self._shared:
+            self.data += pickle.LONG_BINGET + self._shared[value].to_bytes(4, "little")
+            return
+        if isinstance(value, Global):
+            self.write(value.module, value.name)
+            self._memoize(pickle.STACK_GLOBAL)
+        else:
+            text = value.encode("utf-8", "surrogatepass")
+            self._memoize(pickle.BINUNICODE + len(text).to_bytes(4, "little") + text)
+        self._shared[value] = self._memoized - 1
+
+    def _write_marked(self, values: Iterable[Any], end: bytes) -> None:
+        self.data += pickle.MARK
+        self.write(*values)
+        self.data += end
+
+    def write(self, *values: Any) -> None:
+        for value in values:
+            if isinstance(value, (str, Global)):
+                self._write_shared(value)
+            elif isinstance(value, Instance):
+                self.write(value.maker, value.arguments)
+                self._memoize(pickle.NEWOBJ if value.by_new else pickle.REDUCE)
+                for state in value.states or ():
+                    is_index = value.maker.name == "MetadataIndex"  # torch has its fields in this order
+                    self.write(dict(sorted(state.items())) if is_index else state)
+                    self.data += pickle.BUILD
+            elif isinstance(value, dict):
+                self._memoize(pickle.EMPTY_DICT)
+                self._write_marked(chain.from_iterable(value.items()), pickle.SETITEMS)
+            elif isinstance(value, list):
+                self._memoize(pickle.EMPTY_LIST)
+                self._write_marked(value, pickle.APPENDS)
+            elif isinstance(value, tuple) and len(value) > len(_TUPLES):
+                self._write_marked(value, pickle.TUPLE)
+            elif isinstance(value, tuple) and value:
+                self.write(*value)
+                self._memoize(_TUPLES[len(value) - 1])
+            else:  # a number or a constant, between the protocol and the stop
+                self.data += pickle.dumps(value, 2)[2:-1]
+
+
+def dumps(root: Instance) -> bytes:
+    """A `.metadata` in the spelling that `loads` is fast for. In any other, a large one is beyond the limits."""
+    writer = _Writer()
+    writer.write(root)
+    return bytes(writer.data + pickle.STOP)

@@ -18,6 +18,7 @@ from zero2hf.core.results import Inspection, TensorInfo
 from zero2hf.errors import CheckpointError, Faults, ModelError, UsageError
 from zero2hf.filesystems.files import read_json, read_line
 from zero2hf.models import raw
+from zero2hf.models.adapter_names import DEFAULT
 from zero2hf.models.build import ModelBuilder
 from zero2hf.models.hints import Hints
 from zero2hf.models.matching.completion import is_named
@@ -209,7 +210,10 @@ class Source(ABC, Generic[Saved]):
             self.location, self.model_options, self.hints.base, None, Notes(silent=True)
         ).find_config()
         needs = []
-        if parts.adapters and not find_adapter_configs(self.location, None) and not self.hints.lora:
+        described = (
+            find_adapter_configs(self.location, None).keys() & {DEFAULT, *parts.adapters} if parts.adapters else ()
+        )
+        if parts.adapters and not described and not self.hints.lora:
             needs += ["--adapter-config", "ADAPTER_CONFIG_JSON"]
         if not self.hints.base and not adapter_alone:
             needs += ["--base", "BASE_MODEL"] if left_out else [] if config else ["--config", "MODEL_FOLDER_OR_ID"]

@@ -11,7 +11,7 @@ from typing import Any
 
 from zero2hf.containers import hf_weights
 from zero2hf.core import manifest, side_files
-from zero2hf.core.location import Location
+from zero2hf.core.location import Location, is_trainers_step
 from zero2hf.filesystems.files import children_of, is_dir, is_file, link_chain, matching, read_small, real_path
 from zero2hf.formats.base import Source, split_by_names
 from zero2hf.models.adapter_names import DEFAULT
@@ -55,7 +55,7 @@ def _entanglement(folder: Path, doomed: Source[Any], kept: Source[Any]) -> str |
 
 def _own_folders(location: Location, patterns: tuple[str, ...]) -> list[Path]:
     """Those of a trainer's folders that go with the step."""
-    root = location.step_folder if location.trainer.levels_up else location.tag.parent
+    root = location.step_folder if location.trainer.levels_up or is_trainers_step(location.tag) else location.tag.parent
     return [folder for folder in location.folders(patterns) if folder.is_relative_to(root)]
 
 

@@ -16,7 +16,7 @@ from tests.nodes import on_each
 from tests.support import assert_same, bits, cast, edit_json, flip_bit, load_strictly, overwrite, snapshot, tensors_in
 from zero2hf import CheckpointError, ModelError, OutputError
 from zero2hf.containers import dcp_pickle
-from zero2hf.containers.dcp import read_metadata
+from zero2hf.containers.dcp import dump_metadata, read_metadata
 from zero2hf.containers.pickles import unpickler
 from zero2hf.pipeline import commit
 
@@ -76,11 +76,17 @@ def test_a_rank_may_hold_a_piece_of_both_halves_of_a_fused_tensor(all_saves):
     assert_same(dict(found), {"mlp.fused": torch.arange(48.0).view(16, 3)})
 
 
-def test_the_fast_parse_of_metadata_equals_the_general_one(all_saves, monkeypatch):
+def test_the_fast_parse_of_metadata_equals_the_general_one(all_saves, tmp_path, monkeypatch):
     paths = sorted(all_saves.rglob("*.metadata"))
     fast = [read_metadata(path)[1] for path in paths]
     places = dcp_pickle.loads((all_saves / "fsdp2/run/step-3/.metadata").read_bytes()).states[-1]["storage_data"]
     assert sum(isinstance(index, dcp_pickle.Index) for index in places) > len(places) / 2
+    for table in fast:  # and so it is for what strip writes
+        (tmp_path / ".metadata").write_bytes(data := dump_metadata(table, dcp_pickle.dumps))
+        assert read_metadata(tmp_path / ".metadata")[1] == table
+        places = dcp_pickle.loads(data).states[-1]["storage_data"]
+        sharded = [chunk for entry in table.tensors.values() for chunk in entry.chunks if entry.shape]
+        assert sum(isinstance(index, dcp_pickle.Index) for index in places) >= len(sharded) - 4
     monkeypatch.setattr(dcp_pickle, "loads", unpickler.loads)
     assert fast == [read_metadata(path)[1] for path in paths]
 
@@ -104,6 +110,21 @@ def test_an_adapter_gives_the_trained_model_alone_and_merged(all_saves, tmp_path
     torch.testing.assert_close(load_strictly(tmp_path / "merged")(TOKENS).logits, expected)
     assert not torch.allclose(load_strictly(base)(TOKENS).logits, expected)
     assert zero2hf.verify(folder / name, tmp_path / "merged", **options).ok
+
+
+def test_a_trainers_step_is_not_confused_with_the_adapters_beside_it(saves, out):
+    folder = saves("lora")
+    steps = [folder / "run" / f"checkpoint-{number}" for number in (1, 2)]
+    zero2hf.convert(folder / "alone", folder / "run" / "elsewhere", adapter_config=folder / "settings" / "lora")
+    (folder / "run" / "elsewhere" / "zero2hf.json").unlink()
+    sharded = shutil.copytree(folder / "alone", steps[0])
+    full = shutil.copytree(folder / "run" / "elsewhere", steps[1])
+    torch.save(tensors_in(full), full / "pytorch_model_fsdp.bin")
+    for step in steps:
+        (step / "trainer_state.json").write_text("{}")
+    assert "--adapter-config" in zero2hf.inspect(sharded).next_command
+    zero2hf.convert(sharded, out, adapter_config=folder / "settings" / "lora")
+    assert [zero2hf.verify(step, out).faults for step in steps] == [(), ()]
 
 
 def test_alpha_is_never_guessed(saves, out):

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
-from zero2hf.containers import dcp
+from zero2hf.containers import dcp, dcp_pickle
 from zero2hf.containers.dcp import Metadata
 from zero2hf.containers.dcp_pickle import Item
 from zero2hf.containers.layout import FileLayout, Placement
@@ -90,7 +90,7 @@ def _strip_distcp(source: FsdpSource, changes: _Changes) -> None:
     for file, table in tables.items():
         if optimizer_keys_in([table]):
             stripped = replace(_without(table, optimizer, moved), saved_as=table.saved_as)
-            changes.written[file.path] = FileLayout.of_bytes(dcp.dump_metadata(stripped))
+            changes.written[file.path] = FileLayout.of_bytes(dcp.dump_metadata(stripped, dcp_pickle.dumps))
     listed = {item.file for _, item in items}
     if any(name.endswith(_STRIPPED) for name in listed):  # a run may have been killed before it dropped the old files
         changes.dropped += [

@@ -94,8 +94,8 @@ class AdapterSet:
         if self._options.adapter_config:
             is_trainers = exists(self._location.step_folder / "trainer_state.json")
             saved = find_adapter_configs(self._location, None) if is_trainers else {}
-            if given := self._configs.get(DEFAULT):  # its folder may lie in the run, and is no further adapter
-                saved = {name: each for name, each in saved.items() if name == DEFAULT or each.origin != given.origin}
+        if not saved.keys() & {DEFAULT, *trained}:  # other folders of the run, which describe none of this model
+            return {}
         stand_in = {DEFAULT} if len(trained) == 1 and not saved.keys() & trained else set()
         names = sorted(saved.keys() - {*trained, *stand_in})
         return {name: saved[name] if name == DEFAULT else self._configs.get(name, saved[name]) for name in names}
