@@ -94,7 +94,7 @@ class StepSnapshot:
     def looks_unfinished(self, location: Location, is_patient: bool) -> bool:
         """Written just now, and without a marker. With `is_patient`, an older marker counts as none."""
         newest = max((modified for _, modified in self.saved.values()), default=0)
-        markers = [location.tag.parent / name for name in source_class(location.format or "").pointers]
+        markers = [location.step_folder.parent / name for name in source_class(location.format or "").pointers]
         if location.trainer.finished:
             markers = [location.step_folder / location.trainer.finished]
         if any(exists(marker) and (not is_patient or modified_ns(marker) >= newest) for marker in markers):

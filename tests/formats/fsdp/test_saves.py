@@ -297,6 +297,10 @@ def test_a_verl_run_is_swept_up_to_its_tracker(saves, out):
     statuses = {(step.step, step.status) for step in zero2hf.sweep(run).steps}
     assert statuses == {(3, "saving"), (2, "converted"), (1, "converted")}
     assert_same(tensors_in(run / "hf/global_step_2/critic"), tensors_in(out))
+    os.truncate(run / "global_step_2/actor/model_world_size_4_rank_1.pt", 100)
+    assert [step.checkpoint for step in zero2hf.sweep(run).steps if step.status == "failed"] == [
+        run / "global_step_2/actor"
+    ]
 
 
 @pytest.mark.parametrize("name", ["fsdp2/run/step-3", "hsdp/verl/global_step_3/actor", "fsdp1/run/step=1.ckpt"])
