@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 
 import zero2hf
 from tests.support import assert_same, cast, edit_json, load_strictly, tensors_in
@@ -101,3 +102,50 @@ def test_the_final_model_has_the_last_word_in_an_output_that_it_shares_with_its_
 def test_a_final_model_that_needs_no_conversion_is_called_so(case):
     with pytest.raises(zero2hf.CheckpointError, match="Load it as it is"):
         zero2hf.sweep(case("trainer-z3").root / "expected/model")
+
+
+def save_gathered(run, number, inside="", **arguments):
+    """As `Trainer.save_model` does below stage 3: the weights of one step, and the training arguments."""
+    backdate(run.folder)
+    folder = run.folder / inside
+    zero2hf.convert(run.step(number), folder, **RAW)
+    (folder / "zero2hf.json").unlink()
+    torch.save(transformers.TrainingArguments(folder, use_cpu=True, **arguments), folder / "training_args.bin")
+
+
+@pytest.mark.parametrize(("loads_best", "final"), [(True, 2), (False, 4)])
+def test_a_run_stands_for_the_step_that_training_ended_with(run, out, loads_best, final):
+    edit_json(run.save(2, 4).step(4) / "trainer_state.json", best_model_checkpoint="/elsewhere/run/checkpoint-2")
+    save_gathered(run, final, load_best_model_at_end=loads_best, eval_strategy="steps")
+    zero2hf.convert(run.folder, out, **RAW)
+    run.assert_exported(final, out)
+    assert zero2hf.verify(run.folder, out).ok
+
+
+@pytest.mark.parametrize("inside", ["", "final"])
+def test_verify_spares_a_final_model_that_is_no_step(run, out, inside):
+    save_gathered(run.save(2, 4, 5), 5, inside)
+    shutil.rmtree(run.step(5))
+    zero2hf.convert(run.folder, out, **RAW)
+    assert "holds a final model" in zero2hf.verify(run.folder, out).faults[0]
+    assert zero2hf.verify(run.step(4), out).ok
+
+
+def test_verify_spares_another_run_in_the_folder(run, out):
+    run.save(2).save_final(3)
+    shutil.copytree(run.step(2), run.folder / "other/checkpoint-1")
+    zero2hf.convert(run.folder, out, **RAW)
+    assert "holds other runs" in zero2hf.verify(run.folder, out).faults[0]
+
+
+def test_a_second_training_that_ended_in_the_same_folder(run, out):
+    run.save_final(4, weights_of=1)
+    backdate(run.folder)
+    save_gathered(run.save(2, 4), 4)
+    assert_newest_is(run, 4, out)
+
+
+def test_what_lies_above_a_run_is_not_its_config(run):
+    tag = run.save_final(3)
+    (run.folder.parent / "config.json").write_text('{"architectures": ["Stranger"]}')
+    assert zero2hf.inspect(tag).model_class is None

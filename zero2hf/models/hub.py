@@ -108,7 +108,7 @@ def fetch_source(name: str, files: Sequence[str]) -> Path | None:
 
 
 def _reason(error: Exception) -> str:
-    return (str(error).strip() or repr(error)).splitlines()[0][:200]
+    return (str(error).strip() or repr(error)).splitlines()[0].partition(". ")[0][:200].rstrip(".") + "."
 
 
 def fetch_from_hub(name: str, files: Sequence[str], weights: bool, revision: str | None) -> Path:

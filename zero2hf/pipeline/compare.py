@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from zero2hf.formats.base import Source
 from zero2hf.notes import Notes
 from zero2hf.options import GeneralOptions, Options
 from zero2hf.pipeline.check import Tally, storages_to_check
-from zero2hf.pipeline.deletion import losses
+from zero2hf.pipeline.deletion import final_models, losses
 from zero2hf.pipeline.load import open_source
 from zero2hf.pipeline.pairing import Pairing
 from zero2hf.runs.locate import export_at
@@ -85,6 +86,19 @@ class Comparison:
         return found
 
 
+def _other_final_models(path: Path, step: Location, options: Options) -> Iterator[str]:
+    """The final models in the run at `path` whose weights are not those of `step`."""
+    for final in final_models(path, step):
+        aside = Comparison(Faults(collects=True), Notes(silent=True), options.general)
+        with aside.faults.noting():
+            if not aside.differences(aside.open(step, final, options), aside.open(final, step, options), [], False):
+                continue
+        yield (
+            f"{final.tag} holds a final model that is not {step.tag}, and would be deleted with {path}. "
+            f"Move its files out, or name and delete only {step.step_folder}."
+        )
+
+
 def compare_saves(
     places: tuple[Location, Location], paths: tuple[Path, Path] | None, options: Options, comparison: Comparison
 ) -> list[Difference]:
@@ -105,5 +119,7 @@ def compare_saves(
                 storages += storages_to_check(source)
         if paths:
             comparison.faults.add(losses(paths[is_reversed], doomed, kept))
+            if doomed.from_training:
+                comparison.faults.add(_other_final_models(paths[is_reversed], doomed.location, options))
         return comparison.differences(first, second, storages, is_for_deletion=paths is not None)
     return []

@@ -17,6 +17,8 @@ from zero2hf.formats.base import Source, split_by_names
 from zero2hf.models.adapter_names import DEFAULT
 from zero2hf.models.peft.configs import CONFIG_NAME, REFERENCE
 from zero2hf.options import ModelOptions
+from zero2hf.runs.locate import export_at
+from zero2hf.runs.steps import gathered_at, series_folder, steps_of_run
 from zero2hf.text import some
 
 
@@ -43,6 +45,8 @@ def _entanglement(folder: Path, doomed: Source[Any], kept: Source[Any]) -> str |
             advice = "Convert again into a folder of its own."
         elif place == location.output_in_step and is_dir(location.default_output):
             advice = f"Verify and keep {location.default_output} instead."
+        elif location.trainer.is_final:  # its tag alone would leave `latest` pointing at nothing
+            advice = "Move it out first."
         elif not real_path(path).is_relative_to(real_path(location.step_folder)):
             advice = f"Move it out, or name and delete only {location.step_folder}."
         elif not real_path(path).is_relative_to(real_path(location.tag)):
@@ -100,6 +104,21 @@ def _left_behind(source: Source[Any], export: Source[Any]) -> Iterator[str]:
         )
 
 
+def _other_runs(folder: Path, location: Location) -> list[Path]:
+    """The runs in `folder` of which `location` is no step."""
+    if folder in (location.tag, location.step_folder):
+        return []
+    return sorted({series_folder(step) for step in steps_of_run(folder) if step.format} - {series_folder(location)})
+
+
+def final_models(folder: Path, location: Location) -> list[Location]:
+    """What `Trainer.save_model` left gathered in the run `folder`. It may be another model than `location`."""
+    if not is_dir(folder) or folder in (location.tag, location.step_folder):
+        return []
+    places = (place for place in (folder, *children_of(folder)) if is_dir(place) and gathered_at(place))
+    return list(filter(None, map(export_at, places)))
+
+
 def losses(path: Path, doomed: Source[Any], kept: Source[Any]) -> Iterator[str]:
     """What deleting `path`, which the user named for `doomed`, would lose although `kept` has the same tensors."""
     location = doomed.location
@@ -109,3 +128,6 @@ def losses(path: Path, doomed: Source[Any], kept: Source[Any]) -> Iterator[str]:
         yield from _left_behind(doomed, kept)
         if location.siblings and folder != location.tag:
             yield f"{folder} holds other models too ({some(location.siblings)}). Verify and delete each tag by itself."
+
+        if others := _other_runs(folder, location):
+            yield f"{folder} holds other runs too ({some(others)}). Verify and delete each by itself."

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from zero2hf.containers import hf_weights
 from zero2hf.core.location import NO_TRAINER, Location
@@ -12,10 +12,12 @@ from zero2hf.filesystems.files import (
     PathLike,
     absolute,
     children_of,
+    exists,
     is_dir,
     is_link,
     is_plain_name,
     matching,
+    read_json,
     real_path,
     source_file,
 )
@@ -24,6 +26,7 @@ from zero2hf.libraries.side_files import HUB_PATTERNS, NOTICES
 from zero2hf.models import hub
 from zero2hf.notes import Notes
 from zero2hf.runs.steps import (
+    gathered_at,
     has_ranks,
     is_finished,
     is_forbidden,
@@ -31,6 +34,7 @@ from zero2hf.runs.steps import (
     numbers_in_name,
     pointer_in,
     save_in_file,
+    saved_at,
     series_folder,
     series_of,
     steps_of_run,
@@ -38,7 +42,7 @@ from zero2hf.runs.steps import (
     tags_in,
     weights_in,
 )
-from zero2hf.runs.trainers import holds_final_model
+from zero2hf.runs.trainers import ends_with_best_step, holds_final_model
 from zero2hf.text import some
 
 _WEIGHTS_SUFFIXES = (".pth", ".ckpt", ".pt", ".bin", ".safetensors")
@@ -82,6 +86,23 @@ def lost_ranks(location: Location) -> CheckpointError:
     )
 
 
+def _best_step(newest: Location, steps: list[Location]) -> Location | None:
+    """The earlier step that is the run's final model, if the Trainer loaded it at the end and saved it gathered."""
+    run, state = newest.step_folder.parent, newest.step_folder / "trainer_state.json"
+    if newest.trainer.is_final or not (gathered_at(run) and exists(state) and ends_with_best_step(run)):
+        return None
+    document = read_json(state)
+    best = PurePath(str(document.get("best_model_checkpoint") or newest.step_folder)).name
+    has_ended = gathered_at(run) >= saved_at(newest) or document.get("global_step") == document.get("max_steps")
+    if best == newest.step_folder.name or not has_ended:
+        return None
+    if found := next((step for step in steps if step.format and step.step_folder == run / best), None):
+        return found
+    raise NoCheckpoint(
+        f"{run} has lost {best}, with which training ended. Load the model in {run}, or point at a step."
+    )
+
+
 def _choose(folder: Path, steps: list[Location], notes: Notes) -> Location:
     """The newest finished one of the steps in `folder`."""
     if not any(map(has_ranks, steps)) and explain_weights(folder):
@@ -98,6 +119,9 @@ def _choose(folder: Path, steps: list[Location], notes: Notes) -> Location:
         raise BusyError(f"No step in {folder} has finished saving ({names}). Try later, or point at one.")
     if newest.format is None:
         raise lost_ranks(newest)
+    if best := _best_step(newest, steps):
+        notes.remark(f"Using {best.tag.relative_to(folder)}, the best step, with which training in {folder} ended.")
+        return best
     notes.remark(f"Using {newest.tag.relative_to(folder)}, the newest finished step in {folder}.")
     return newest
 

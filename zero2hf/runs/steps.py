@@ -22,16 +22,15 @@ from zero2hf.filesystems.files import (
     is_plain_name,
     is_readable,
     lexists,
-    matching,
+    modified_ns,
     read_line,
     stat_of,
 )
 from zero2hf.formats import source_class, source_classes
-from zero2hf.runs.trainers import M4, M4_STATE, PLAIN, trainer_of
+from zero2hf.runs.trainers import M4, M4_STATE, PLAIN, holds_final_model, lies_in_a_run, trainer_of
 
 _RUN_DEPTH = 2  # ms-swift and accelerate keep their steps one folder further down
 _STEP_IN_NAME = re.compile(r"step[=_-]?(\d+)|^(?:checkpoint|ckpt|iter|epoch)?[_-]?(\d+)(?:\.pth)?$")
-_TRAINER_STEPS = "checkpoint-*"
 _MMENGINE_POINTER = "last_checkpoint"
 _STEP_FILE = ".ckpt"  # any other file is a save only where the user points at it
 _UNNUMBERED_STEP = re.compile(r"\.ckpt$|final")
@@ -154,10 +153,12 @@ def _sort_by_content(series: list[Location]) -> None:
 
 
 def _insert_final_model(series: list[Location], final: Location) -> None:
-    """It is the newest, even as an earlier best step's weights, unless training went on after it was saved."""
+    """It is the newest, even as an earlier best step's weights, unless training went on or began anew since."""
+    ended_again = gathered_at(final.tag.parent)
 
     def is_later(step: Location) -> bool:
-        return (step_number(step) or 0) > (step_number(final) or 0) and saved_at(step) > saved_at(final)
+        is_further = (step_number(step) or 0) > (step_number(final) or 0)
+        return saved_at(step) > saved_at(final) and (is_further or saved_at(step) <= ended_again)
 
     series.insert(next((index for index, step in enumerate(series) if is_later(step)), len(series)), final)
 
@@ -165,9 +166,7 @@ def _insert_final_model(series: list[Location], final: Location) -> None:
 def series_folder(step: Location) -> Path:
     """The folder of the series that a step belongs to. A final model may lie one folder below its run."""
     folder = step.step_folder.parent
-    if step.trainer.is_final and not matching(folder, [_TRAINER_STEPS]) and matching(folder.parent, [_TRAINER_STEPS]):
-        return folder.parent
-    return folder
+    return folder.parent if step.trainer.is_final and lies_in_a_run(folder) else folder
 
 
 def series_of(steps: Sequence[Location]) -> list[list[Location]]:
@@ -285,6 +284,12 @@ def weights_in(folder: Path) -> list[Path]:
     """The files of Hugging Face weights in `folder`."""
     paths = children_of(folder) if is_readable(folder) else []
     return [path for path in paths if hf_weights.is_weights_name(path.name)]
+
+
+def gathered_at(folder: Path) -> int:
+    """When `Trainer.save_model` left real weights in `folder`, in nanoseconds; 0 if it left none."""
+    files = weights_in(folder) if holds_final_model(folder) and not exists(folder / manifest.NAME) else []
+    return 0 if any(map(hf_weights.has_placeholders, files)) else max(map(modified_ns, files), default=0)
 
 
 def _without_purged(series: list[Location], with_ranks: Sequence[Location]) -> list[Location]:

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from zero2hf.containers.pickles.records import as_attributes
+from zero2hf.containers.torch_file import read_torch_file
 from zero2hf.core.location import HUGGING_FACE, Trainer, is_trainers_step
-from zero2hf.filesystems.files import exists, is_dir, matching
+from zero2hf.errors import CheckpointError
+from zero2hf.filesystems.files import blaming, exists, is_dir, matching
 from zero2hf.tensors import BFLOAT16
 
 M4_STATE = "accelerator_state"  # the folder of an m4 step that holds the tag
+_ARGUMENTS = "training_args.bin"
+_TRAINER_STEPS = "checkpoint-*"
 
 
 def _named(pattern: str, path: Path) -> bool:
@@ -33,10 +39,22 @@ def _is_named_automatically(tag: Path) -> bool:
 
 def holds_final_model(folder: Path) -> bool:
     """Whether `Trainer.save_model` wrote to `folder`: it has the training arguments, and no state to resume."""
-    if _named(r"(tmp-)?checkpoint-\d+", folder) or not exists(folder / "training_args.bin"):
+    if _named(r"(tmp-)?checkpoint-\d+", folder) or not exists(folder / _ARGUMENTS):
         return False
     is_step = exists(folder / "trainer_state.json") and matching(folder, ("scheduler.pt", "rng_state*.pth"))
     return not is_step
+
+
+def lies_in_a_run(folder: Path) -> bool:
+    """Whether `folder` is no Trainer's run itself, and lies beside the steps of one."""
+    return not matching(folder, [_TRAINER_STEPS]) and bool(matching(folder.parent, [_TRAINER_STEPS]))
+
+
+def ends_with_best_step(folder: Path) -> bool:
+    """Whether the Trainer that saved into `folder` had `load_best_model_at_end`."""
+    with suppress(CheckpointError), blaming(folder / _ARGUMENTS):
+        return as_attributes(read_torch_file(folder / _ARGUMENTS).root).get("load_best_model_at_end") is True
+    return False
 
 
 def _is_openrlhf(tag: Path) -> bool:
@@ -59,12 +77,13 @@ M4 = Trainer(
 _FINAL_MODEL = replace(
     HUGGING_FACE,
     levels_up=0,
-    config=("..", "../.."),
-    adapter=("..", "../.."),
+    config=("..",),
+    adapter=("..",),
     finished=None,
     always_points=True,
     is_final=True,
 )
+_FINAL_MODEL_IN_SUBFOLDER = replace(_FINAL_MODEL, config=("..", "../.."), adapter=("..", "../.."))
 _ACCELERATE = Trainer("accelerate", levels_up=1, finished="latest", has_siblings=True)
 _XTUNER = Trainer(
     "xtuner",
@@ -89,6 +108,7 @@ TRAINERS: tuple[tuple[Callable[[Path], bool], Trainer], ...] = (
     (_is_m4, M4),
     (_is_named_automatically, replace(_ACCELERATE, owns_run_folder=True)),
     (_is_accelerate, _ACCELERATE),
+    (lambda tag: holds_final_model(tag.parent) and lies_in_a_run(tag.parent), _FINAL_MODEL_IN_SUBFOLDER),
     (lambda tag: holds_final_model(tag.parent), _FINAL_MODEL),
     (lambda tag: is_trainers_step(tag.parent), HUGGING_FACE),
     (lambda tag: tag.name == "checkpoint", Trainer("Lightning", levels_up=1, finished="latest", wraps=True)),
