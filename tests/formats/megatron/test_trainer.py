@@ -238,6 +238,7 @@ def test_mtp_layers_go_back_or_beside(saved, tmp_path, out):
     tensors = {name: tensor.clone() for name, tensor in tensors_in(model).items()}
     del tensors["model.layers.2.self_attn.o_proj.weight"]
     save_file(tensors, model / "model.safetensors")
+    (model / "zero2hf.json").unlink()  # or its checksums would give the edit away first
     with pytest.raises(zero2hf.ModelError, match=r"linear_proj\.weight' is missing.*--extra 'model\.layers\.2\.\*'"):
         zero2hf.reshard(model, tmp_path / "lacking")
     without = zero2hf.reshard(model, tmp_path / "without", extra="model.layers.2.*")
