@@ -110,6 +110,12 @@ def test_an_export_of_base_and_adapter_merges_by_itself_in_the_dtype_of_its_base
         torch.testing.assert_close(tensor, merged[name].bfloat16())
 
 
+def test_an_adapter_alone_takes_the_dtype(base, tmp_path, out):
+    trained_adapter(load_strictly(base), tmp_path / "adapter")
+    zero2hf.convert(tmp_path / "adapter", out, dtype="bf16")
+    assert_same(tensors_in(out), cast(tensors_in(tmp_path / "adapter"), torch.bfloat16))
+
+
 def test_a_hub_id_is_read_from_the_cache(base, tmp_path, out, monkeypatch):
     repository = tmp_path / "cache" / "models--someone--tuned"
     expected = trained_adapter(load_strictly(base), repository / "snapshots" / ("a" * 40))(TOKENS).logits

@@ -41,7 +41,7 @@ _SINGLES = (
 )
 _DATA = ("*.pt", "*.npy", "*.npz", "*.mvn")
 _NOT_DATA = re.compile(r"model|optim|scheduler|scaler|rng|state|consolidated|checkpoint|adapter|extra_tensors")
-NOTICES = ("README.md", "LICENSE*", "NOTICE*")  # they go with a model that is only converted
+NOTICES = ("README.md", "LICENSE*", "NOTICE*", "USE_POLICY*")  # they go with a model that is only converted
 HUB_PATTERNS = ("config.json", *_TOKENIZER, *_TEMPLATES, *_SINGLES, "*.py")
 
 

@@ -243,6 +243,15 @@ def test_ranks_that_were_saved_into_one_folder_at_two_steps_are_refused(saves, o
     assert_refused(save, out, CheckpointError, "__1_0.distcp and .* the steps 2 and 3", raw=True)
 
 
+def test_a_file_from_another_step_shows_by_the_count_in_it(saves, out):
+    run = saves("fsdp2") / "run"
+    file = read_metadata(run / "step-3/.metadata")[1].objects["step"].file
+    shutil.copytree(run / "step-2", run / "step-9")
+    assert zero2hf.inspect(run / "step-9").ok
+    shutil.copy(run / "step-2" / file, run / "step-3")
+    assert_refused(run / "step-3", out, CheckpointError, "step-3 holds the step count 2", raw=True)
+
+
 def test_tied_copies_that_differ_need_a_config_that_keeps_them_apart(saves, out):
     folder = saves("fsdp1")
     state = torch.load(folder / "full/pytorch_model_fsdp.bin")

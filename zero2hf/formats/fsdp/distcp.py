@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from zero2hf.containers import dcp, safetensors_file
@@ -13,9 +14,9 @@ from zero2hf.containers.pickles.records import as_int, scalar
 from zero2hf.containers.torch_records import as_shape
 from zero2hf.engine.pool import map_in_order
 from zero2hf.errors import CheckpointError
-from zero2hf.filesystems.files import blaming, damaged, source_file
+from zero2hf.filesystems.files import blaming, children_of, damaged, is_dir, source_file
 from zero2hf.formats.fsdp.chunks import Contents, Format, Shard
-from zero2hf.formats.fsdp.folders import DISTCP, RANK_METADATA, SAFETENSORS_SHARD, Listing
+from zero2hf.formats.fsdp.folders import DISTCP, RANK_METADATA, SAFETENSORS_SHARD, Listing, named_step
 from zero2hf.formats.fsdp.state_dict import is_loop_state, optimizer_keys, owner_of
 from zero2hf.tensors import SourceFile
 from zero2hf.tensors.dtypes import BY_NAME
@@ -28,7 +29,8 @@ def _metadata_files(listing: Listing) -> list[Path]:
     """The one `.metadata`, or else that of each rank."""
     of_ranks = {int(match["rank"]): path for path, match in listing.named(RANK_METADATA).items()}
     if not of_ranks:
-        listing.require([dcp.NAME])
+        if dcp.NAME not in listing.paths:
+            raise listing.missing([f"{dcp.NAME}, a hidden file that `cp *` skips"])
         return [listing.paths[dcp.NAME]]
     if dcp.NAME in listing.paths:
         raise listing.two_saves(listing.paths[dcp.NAME], of_ranks[min(of_ranks)], "a save has one or the other")
@@ -99,6 +101,23 @@ def _saved_step(listing: Listing, tables: Tables) -> int | None:
     return next(iter(steps), None)
 
 
+def _require_own_step(listing: Listing, tables: Tables, step: int) -> None:
+    """A count may differ from the folder's number by convention, but it is not also that of another folder."""
+    folder, named = listing.folder, named_step(listing.folder)
+    if named in (None, step) or any(table.saved_as != folder.name for table in tables.values()):
+        return
+    others = (path for path in children_of(folder.parent) if named_step(path) == step and is_dir(path))
+    other = Listing.of([next(others, folder)])
+    is_theirs = False
+    with suppress(CheckpointError):
+        is_theirs = other.folder != folder and _saved_step(other, read_tables(other)) == step
+    if is_theirs:
+        raise CheckpointError(
+            f"{folder} holds the step count {step}, as {other.folder} does, so one of its .distcp files is from that "
+            "step. Restore its own files, or use another step."
+        )
+
+
 def read_distcp(listing: Listing, threads: int) -> Contents:
     tables = read_tables(listing)
     optimizer = optimizer_keys_in(tables.values())
@@ -110,6 +129,8 @@ def read_distcp(listing: Listing, threads: int) -> Contents:
     ranks = len({match["rank"] for match in listing.named(DISTCP).values()})
     contents = Contents(Format.DISTCP, ranks, list(tables), optimizer_keys=sorted(optimizer))
     contents.step = _saved_step(listing, tables)
+    if contents.step is not None:
+        _require_own_step(listing, tables, contents.step)
     contents.owners = {key: owner_of(paths[key]) for key in entries}
     for key, item in (each for table in tables.values() for each in table.items):
         contents.sizes["weights" if key in entries else "optimizer" if key in optimizer else "other"] += item.nbytes

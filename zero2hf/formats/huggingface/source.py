@@ -129,7 +129,10 @@ class HuggingFaceSource(Source[Export]):
         """The adapters go the way of those that a trainer saved without their base."""
         export, tensors = self.checkpoint, Named()
         if not export.adapters:
-            raise ModelError(f"{self.location.tag} holds no adapter. Leave out the options that concern one.")
+            raise ModelError(
+                f"{self.location.tag} holds no adapter. To merge one into it, give the adapter's folder as the source "
+                "and this model as --base. Otherwise leave out the options that concern one."
+            )
         self._check(self._skeleton)
         top = min((part.folder for part in export.adapters), key=lambda folder: len(folder.parts))
         if len(export.adapters) > 1 and not any(part.folder.parent == top for part in export.adapters):
@@ -204,16 +207,18 @@ class HuggingFaceSource(Source[Export]):
         def tensors(part: SavedWeights, dtype: DType | None = options.dtype) -> Tensors:
             return Tensors(part.tensors, dtypes=all_in(part.tensors, dtype))
 
+        adapter_dtype = options.adapter_dtype or (None if export.model else options.dtype)
+
         def adapter(part: SavedWeights) -> Adapter:
             forms = {
-                path.name: replace(tensors(form, options.adapter_dtype), metadata=read_metadata(path))
+                path.name: replace(tensors(form, adapter_dtype), metadata=read_metadata(path))
                 for form in export.forms
                 for path in form.files
                 if form.folder == part.folder
             }
             return Adapter(
                 export.adapter_name(part),
-                tensors(part, options.adapter_dtype),
+                tensors(part, adapter_dtype),
                 read_json(part.folder / CONFIG_NAME),
                 other_forms=forms,
             )
