@@ -94,11 +94,6 @@ class Manifest:
     def is_complete(self) -> bool:
         return bool(self.content.get("complete"))
 
-    @property
-    def accepted_differences(self) -> list[str]:
-        names = self.content["options"].get("accept_difference")
-        return [str(name) for name in names] if isinstance(names, list) else []
-
     def crc(self, name: str) -> int | None:
         crcs = self.content.get("crc32")
         crc = crcs.get(name) if isinstance(crcs, dict) else None

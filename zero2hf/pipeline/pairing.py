@@ -98,8 +98,6 @@ def _on_paper(source: Source[Any], theirs: Model, folder: Path | None) -> Model:
         source.notes.remark("The export has no adapter, so it is compared with the checkpoint's adapter merged in.")
     dtype = theirs.dtype if theirs.dtype.castable and not is_alone else None
     options = replace(given, dtype=dtype, merge_lora=merged, adapter_only=is_alone, extra=("*",))
-    if manifest := folder and Manifest.read(folder):
-        options = replace(options, accept_difference=(*given.accept_difference, *manifest.accepted_differences))
     config = theirs.config_path or (folder if theirs.files else None)  # sentence-transformers may have none at the top
     if folder and BASE_COMPONENT in theirs.components:
         options = replace(options, base=given.base or str(folder / BASE_COMPONENT))

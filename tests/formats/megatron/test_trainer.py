@@ -151,7 +151,8 @@ def test_a_config_with_the_ignored_factor(saved, out, tmp_path):
     assert config_of(out)["rope_parameters"]["factor"] == 32
     manifest = json.loads(next(out.glob("*zero2hf*.json")).read_text())
     assert manifest["options"]["accept_difference"] == ["rope_scaling_factor"]
-    assert zero2hf.verify(checkpoint, out).ok
+    assert not zero2hf.verify(checkpoint, out).ok  # the manifest records a difference, and excuses none
+    assert zero2hf.verify(checkpoint, out, accept_difference="rope_scaling_factor").ok
 
 
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}

@@ -89,7 +89,8 @@ def _args_of(config: Any, family: Family) -> Args:
     args: Args = {}
     for key, name in family.config.items():
         if args.setdefault(name, getattr(config, key)) != getattr(config, key):
-            raise ValueError(f"its {key} differs from another setting that Megatron's {name} decides too")
+            first = next(other for other, each in family.config.items() if each == name)
+            raise ValueError(f"its {key} differs from its {first}, and Megatron's {name} decides both")
     for rule in family.rules:
         args |= RULES[rule].to_args(config)
     args = NEUTRAL | family.fixed_args | args | {"untie_embeddings_and_output_weights": not config.tie_word_embeddings}
@@ -109,7 +110,8 @@ def args_of(config: Any, family: Family, origin: Path) -> Args:
     except MALFORMED as error:
         raise ModelError(
             f"The {family.model_type} model of {origin} is not the same in Megatron and transformers: {error}. "
-            "If that setting is wrong, pass a corrected config with --config."
+            "If that setting is wrong, pass a corrected config with --config. If it is right, this family cannot "
+            "express it, and --accept-difference does not help: describe the model in a file for --family."
         ) from error
 
 
