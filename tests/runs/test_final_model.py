@@ -149,3 +149,9 @@ def test_what_lies_above_a_run_is_not_its_config(run):
     tag = run.save_final(3)
     (run.folder.parent / "config.json").write_text('{"architectures": ["Stranger"]}')
     assert zero2hf.inspect(tag).model_class is None
+
+
+def test_verify_spares_a_newer_step_that_is_not_finished(run, out):
+    zero2hf.convert(run.save(2).save(4, finished=False).folder, out, **RAW)
+    assert "checkpoint-4 is newer" in zero2hf.verify(run.folder, out).faults[0]
+    assert zero2hf.verify(run.step(2), out).ok

@@ -18,7 +18,7 @@ from zero2hf.models.adapter_names import DEFAULT
 from zero2hf.models.peft.configs import CONFIG_NAME, REFERENCE
 from zero2hf.options import ModelOptions
 from zero2hf.runs.locate import export_at
-from zero2hf.runs.steps import gathered_at, series_folder, steps_of_run
+from zero2hf.runs.steps import gathered_at, is_finished, series_folder, steps_of_run
 from zero2hf.text import some
 
 
@@ -104,11 +104,19 @@ def _left_behind(source: Source[Any], export: Source[Any]) -> Iterator[str]:
         )
 
 
-def _other_runs(folder: Path, location: Location) -> list[Path]:
-    """The runs in `folder` of which `location` is no step."""
+def _other_steps(folder: Path, location: Location) -> Iterator[str]:
+    """What the run `folder` holds besides `location` and the steps before it."""
     if folder in (location.tag, location.step_folder):
-        return []
-    return sorted({series_folder(step) for step in steps_of_run(folder) if step.format} - {series_folder(location)})
+        return
+    steps = [step for step in steps_of_run(folder) if step.format]
+    own = [step for step in steps if series_folder(step) == series_folder(location)]
+    if others := sorted({series_folder(step) for step in steps if step not in own}):
+        yield f"{folder} holds other runs too ({some(others)}). Verify and delete each by itself."
+    if own and own[-1].tag != location.tag and not is_finished(own[-1]):
+        yield (
+            f"{own[-1].step_folder} is newer, and is still being saved or was never finished. "
+            f"Wait for it, delete it, or name and delete only {location.step_folder}."
+        )
 
 
 def final_models(folder: Path, location: Location) -> list[Location]:
@@ -128,6 +136,4 @@ def losses(path: Path, doomed: Source[Any], kept: Source[Any]) -> Iterator[str]:
         yield from _left_behind(doomed, kept)
         if location.siblings and folder != location.tag:
             yield f"{folder} holds other models too ({some(location.siblings)}). Verify and delete each tag by itself."
-
-        if others := _other_runs(folder, location):
-            yield f"{folder} holds other runs too ({some(others)}). Verify and delete each by itself."
+        yield from _other_steps(folder, location)
