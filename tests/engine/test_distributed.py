@@ -156,3 +156,25 @@ def test_it_is_never_implied_and_needs_a_launcher(case, out, monkeypatch):
     for name, value in {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}.items():
         monkeypatch.setenv(name, value)
     assert zero2hf.convert(case.checkpoint, out, raw=True).status == "converted"
+
+
+COUNT_THREADS = """
+from pathlib import Path
+from zero2hf.engine.distributed.group import joined
+
+def count():
+    return sum("gloo_run" in path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
+
+with joined() as group:
+    import torch.distributed.nn  # as transformers does; its default arguments hold on to the default group
+    group.broadcast(1, 0)
+    print(count())
+print(count())
+"""
+
+
+def test_the_threads_that_carried_tensors_end_before_python_does():
+    launcher = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    printed = subprocess.check_output([sys.executable, "-c", COUNT_THREADS], env=os.environ | launcher)
+    during, after = map(int, printed.split())
+    assert after < during

@@ -73,6 +73,11 @@ class Group:
         self.rank, self.size = dist.get_rank(handle), dist.get_world_size(handle)
         self._lost: PeerLost | None = None
 
+    def close(self) -> None:
+        """End gloo's threads. One that lets go of a tensor while Python exits would abort the process."""
+        dist.destroy_process_group(self._handle)
+        del self._handle
+
     @contextmanager
     def _collective(self) -> Iterator[None]:
         if self._lost:  # after one failure the processes are out of step for good
@@ -120,10 +125,13 @@ def joined() -> Iterator[Group]:
     try:
         if own:
             dist.init_process_group("gloo", timeout=timeout, **_rendezvous())
-        handle = None if own else dist.new_group(backend="gloo", timeout=timeout)
+        # Never the default group: modules that are imported later keep that alive, and its threads with it.
+        group = Group(dist.new_group(backend="gloo", timeout=timeout))
     except RuntimeError as error:
         raise _peer_lost(error) from error
     try:
-        yield Group(handle)
+        yield group
     finally:
-        dist.destroy_process_group(handle)
+        group.close()
+        if own:
+            dist.destroy_process_group()
