@@ -100,6 +100,9 @@ def test_a_hollow_adapter(case, out, empty):
         {} if empty else dict.fromkeys(list(tensors_in(out))[:1], torch.empty(0)), out / "adapter_model.safetensors"
     )
     assert "hollow" in zero2hf.verify(out).faults[0]
+    (out / "zero2hf.json").unlink()
+    with pytest.raises(zero2hf.CheckpointError, match="is hollow"):
+        zero2hf.convert(out, out.with_name("copy"))
 
 
 def test_differences_are_listed_with_their_size_whatever_the_manifest_says(exported, out):
