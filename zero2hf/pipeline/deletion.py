@@ -108,13 +108,13 @@ def _other_steps(folder: Path, location: Location) -> Iterator[str]:
     """What the run `folder` holds besides `location` and the steps before it."""
     if folder in (location.tag, location.step_folder):
         return
-    steps = [step for step in steps_of_run(folder) if step.format]
-    own = [step for step in steps if series_folder(step) == series_folder(location)]
-    if others := sorted({series_folder(step) for step in steps if step not in own}):
+    newest_of_each = {series_folder(step): step for step in steps_of_run(folder) if step.format}
+    newest = newest_of_each.pop(series_folder(location), location)
+    if others := sorted(newest_of_each):
         yield f"{folder} holds other runs too ({some(others)}). Verify and delete each by itself."
-    if own and own[-1].tag != location.tag and not is_finished(own[-1]):
+    if newest.tag != location.tag and not is_finished(newest):
         yield (
-            f"{own[-1].step_folder} is newer, and is still being saved or was never finished. "
+            f"{newest.step_folder} is newer, and is still being saved or was never finished. "
             f"Wait for it, delete it, or name and delete only {location.step_folder}."
         )
 

@@ -89,11 +89,12 @@ def lost_ranks(location: Location) -> CheckpointError:
 def _best_step(newest: Location, steps: list[Location]) -> Location | None:
     """The earlier step that is the run's final model, if the Trainer loaded it at the end and saved it gathered."""
     run, state = newest.step_folder.parent, newest.step_folder / "trainer_state.json"
-    if newest.trainer.is_final or not (gathered_at(run) and exists(state) and ends_with_best_step(run)):
+    gathered = 0 if newest.trainer.is_final else gathered_at(run)
+    if not (gathered and exists(state) and ends_with_best_step(run)):
         return None
     document = read_json(state)
     best = PurePath(str(document.get("best_model_checkpoint") or newest.step_folder)).name
-    has_ended = gathered_at(run) >= saved_at(newest) or document.get("global_step") == document.get("max_steps")
+    has_ended = gathered >= saved_at(newest) or document.get("global_step") == document.get("max_steps")
     if best == newest.step_folder.name or not has_ended:
         return None
     if found := next((step for step in steps if step.format and step.step_folder == run / best), None):
