@@ -1,9 +1,8 @@
-import tarfile
 from pathlib import Path
 
 import pytest
 
-from tests.support import ARCHIVES, Case
+from tests.support import ARCHIVES, Case, unpack
 from tests.training_runs import Run
 
 
@@ -11,8 +10,7 @@ from tests.training_runs import Run
 def corpus_root(tmp_path_factory):
     root = tmp_path_factory.mktemp("corpus")
     for archive in ARCHIVES:
-        with tarfile.open(archive) as tar:
-            tar.extractall(root, filter="data")
+        unpack(archive, root)
     return root
 
 

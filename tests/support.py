@@ -206,3 +206,10 @@ def in_fork(function):
     process.kill()
     process.join()
     return process.exitcode
+
+
+def unpack(archive, root, prefix=""):
+    """Extract the members whose names start with `prefix`, and return `root`."""
+    with tarfile.open(archive) as tar:
+        tar.extractall(root, (member for member in tar if member.name.startswith(prefix)), filter="data")
+    return root

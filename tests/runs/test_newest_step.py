@@ -2,12 +2,12 @@
 
 import os
 import shutil
-import tarfile
 
 import pytest
 
 import zero2hf
 from tests.formats.megatron.support import ARCHIVE
+from tests.support import unpack
 from tests.training_runs import RAW, RAW_FLAGS, backdate, obey_permissions, run_in_fork, statuses
 
 # The corpus case, the part of it that is a step, the names of three steps, and what the run's pointer holds.
@@ -23,10 +23,7 @@ LAYOUTS = {
 
 @pytest.fixture(scope="module")
 def megatron_root(tmp_path_factory):
-    root = tmp_path_factory.mktemp("megatron")
-    with tarfile.open(ARCHIVE) as tar:
-        tar.extractall(root, [each for each in tar if each.name.startswith("llama_torch_tp2_pp1/")], filter="data")
-    return root
+    return unpack(ARCHIVE, tmp_path_factory.mktemp("megatron"), "llama_torch_tp2_pp1/")
 
 
 @pytest.fixture(params=LAYOUTS)

@@ -1,21 +1,17 @@
 import json
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
 
 from tests.formats.megatron.support import ARCHIVE
-from tests.support import Case
+from tests.support import Case, unpack
 
 
 @pytest.fixture(scope="session")
 def megatron_corpus(tmp_path_factory):
-    root = tmp_path_factory.mktemp("megatron_corpus")
-    with tarfile.open(ARCHIVE) as tar:
-        tar.extractall(root, filter="data")
-    return root
+    return unpack(ARCHIVE, tmp_path_factory.mktemp("megatron_corpus"))
 
 
 @pytest.fixture

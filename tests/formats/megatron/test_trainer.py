@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, models
 
 import zero2hf
 from tests.formats.megatron.support import ARCHIVE, editing, logits_of, save_model, saved_args, saved_tensors
-from tests.support import assert_same, edit_json, tensors_in
+from tests.support import assert_same, edit_json, tensors_in, unpack
 from zero2hf.formats.megatron.families.inventory import kind_of, unknown_settings
 
 RECORDS = ARCHIVE.with_name("megatron_lm.tar.xz")
@@ -35,10 +35,7 @@ def names_of(direction, verdict):
 
 @pytest.fixture(scope="module")
 def records(tmp_path_factory):
-    root = tmp_path_factory.mktemp("megatron_lm")
-    with tarfile.open(RECORDS) as tar:
-        tar.extractall(root, filter="data")
-    return root
+    return unpack(RECORDS, tmp_path_factory.mktemp("megatron_lm"))
 
 
 @pytest.fixture

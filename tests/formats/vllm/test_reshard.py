@@ -2,7 +2,6 @@
 
 import json
 import re
-import tarfile
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ import zero2hf
 from benchmarks.zero_files import ZeroFiles
 from tests.formats.megatron import support as megatron
 from tests.formats.vllm.support import CASES, model_of
-from tests.support import assert_same, cast, edit_json, flip_bit, load_strictly, run_cli, snapshot
+from tests.support import assert_same, cast, edit_json, flip_bit, load_strictly, run_cli, snapshot, unpack
 from zero2hf.errors import CheckpointError, ModelError, OutputError, UsageError
 
 WIDE = [name for name in CASES if not name.startswith("tiny_")]
@@ -54,10 +53,7 @@ def edit_weights(folder, change):
 
 @pytest.fixture(scope="module")
 def wide_megatron(tmp_path_factory):
-    root = tmp_path_factory.mktemp("wide")
-    with tarfile.open(megatron.ARCHIVE) as tar:
-        tar.extractall(root, [member for member in tar if member.name.startswith("wide_")], filter="data")
-    return root
+    return unpack(megatron.ARCHIVE, tmp_path_factory.mktemp("wide"), "wide_")
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if "_pp2" in name or name in WIDE])
