@@ -131,7 +131,7 @@ class SourceOptions:
     tag: str | None = option(_ONE_CHECKPOINT, "the tag to read", shown="the one in `latest`", aliases=["-t"])
     also: tuple[str, ...] = option(_ONE_CHECKPOINT, "another folder with ranks of the same save", (), metavar="DIR")
     weights: str | None = option(
-        f"{_MODELS} open_checkpoint",
+        f"{_MODELS} open_checkpoint live",
         "the fp32 masters or the 16-bit copy",
         shown="masters",
         choices=("masters", "module"),
@@ -163,7 +163,9 @@ class ModelOptions:
     dtype: DType | None = option(
         "convert sweep reshard open_checkpoint live", "auto, bf16, fp16 or fp32", parse=_dtype, shown="auto, as trained"
     )
-    prefix: str | None = option(_MODELS, "which sub-module is the model", parse=_prefix, shown="detected", metavar="P")
+    prefix: str | None = option(
+        f"{_MODELS} live", "which sub-module is the model", parse=_prefix, shown="detected", metavar="P"
+    )
     extra: tuple[str, ...] = option(
         "convert sweep reshard live", "trained tensors that are no part of the model", (), metavar="PATTERN"
     )
@@ -191,7 +193,9 @@ class ModelOptions:
 
     merge_lora: bool = option("convert sweep reshard", "one plain model with the adapter merged in", False)
     adapter_only: bool = option("convert sweep", "the adapter without the model", False)
-    adapter: str | None = option(_CONVERTING, "only this one of several adapters", shown="all", metavar="NAME")
+    adapter: str | None = option(
+        f"{_CONVERTING} live", "only this one of several adapters", shown="all", metavar="NAME"
+    )
     adapter_config: str | None = option(
         _CONVERTING, "adapter_config.json or its folder", parse=os.fspath, shown="near the checkpoint", metavar="PATH"
     )
@@ -260,6 +264,7 @@ class GeneralOptions:
     num_proc: int = option(_ALL, "the most threads that stream", THREADS, _threads, str(THREADS))
     quiet: bool = option(f"{_ALL} live", "print only warnings and errors", False)
     progress: bool = option(_ALL, None, False)
+    bucket_size: int = option("live", None, 64 * 2**20, _size)  # the most that a process sends or receives at once
     same_run: bool = False  # the caller knows that what it exported there before is of this run
 
     @property
