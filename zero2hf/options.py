@@ -61,6 +61,12 @@ def _threads(value: Any) -> Any:
     return min(_count(value), _MOST_THREADS)
 
 
+def _stage(value: Any) -> Any:
+    if not (_is_count(value, 1) and value <= 3):
+        raise ValueError("Give 1, 2 or 3.")
+    return value
+
+
 def _layer_counts(value: Any) -> tuple[int, ...]:
     if not (isinstance(value, Sequence) and value and all(_is_count(number, 0) for number in value)):
         raise ValueError("Give each stage's number of layers.")
@@ -110,7 +116,7 @@ def option(
         argparse["action"] = "store_true"
     elif default == ():
         argparse["action"], parse = "append", _several
-    elif parse in (_count, _threads, _layer_counts):
+    elif parse in (_count, _threads, _stage, _layer_counts):
         argparse |= {"type": int, "metavar": "N"}
     return field(default=default, metadata={"option": Option(tuple(commands.split()), help, parse, shown, argparse)})
 
@@ -227,7 +233,17 @@ class LayoutRequest:
 
     TITLE: ClassVar = "layout (each defaults to a Megatron source's)"
 
-    format: str | None = option("reshard", "torch_dist, torch, modelscope or vllm", shown="torch_dist", metavar="F")
+    format: str | None = option(
+        "reshard",
+        "torch_dist, torch, modelscope, vllm or zero",
+        shown="torch_dist; zero with --world-size",
+        metavar="F",
+    )
+    world_size: int | None = option("reshard", "zero: the number of GPUs to resume on", parse=_count, shown="as saved")
+    stage: int | None = option("reshard", "zero: the stage to resume at", parse=_stage, shown="as saved")
+    deepspeed_config: str | None = option(
+        "reshard", "zero: the JSON config to resume with", parse=os.fspath, shown="the saved one", metavar="FILE"
+    )
     layer_spec: str | None = option("reshard", "whose names the layers get", shown="te", choices=("te", "local"))
     tp: int | None = option("reshard live", "tensor-parallel size", parse=_count, shown="1")
     pp: int | None = option("reshard live", "pipeline-parallel size", parse=_count, shown="1")
@@ -244,6 +260,11 @@ class LayoutRequest:
         "reshard live", "the layers of each stage", parse=_layer_counts, shown="equal stages", nargs="+"
     )
     padded_vocab_size: int | None = option("reshard", "rows of the embedding", parse=_count, shown="as Megatron pads")
+
+    @property
+    def resumes_zero(self) -> bool:
+        """Whether it asks for a ZeRO checkpoint, by name or by an option that no other format has."""
+        return self.format == "zero" or any((self.world_size, self.stage, self.deepspeed_config))
 
     def allow_only(self, file_format: str, *names: str) -> None:
         """Refuse what a format has no use for. A size of 1 asks for nothing, so every format takes it."""

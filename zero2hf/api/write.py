@@ -50,13 +50,19 @@ def convert(checkpoint_dir: PathLike, output_dir: PathLike | None = None, **opti
 def reshard(source: PathLike, output_dir: PathLike, **options: Any) -> Resharding:
     """Write a Hugging Face model, or anything that `convert` reads, for Megatron, ModelScope or vLLM at any layout.
 
+    With `world_size` or `stage`, write a ZeRO checkpoint from which training resumes at those.
     `options` are the long options of `zero2hf reshard` with underscores, such as `format`, `tp` and `pp`, and
     `progress=True` for a bar.
     """
     settings = Options.parse("reshard", options)
     if settings.layout.format not in (None, *LAYOUT_TARGETS):
         raise UsageError(f"--format cannot be '{settings.layout.format}'. Use one of: {', '.join(LAYOUT_TARGETS)}.")
-    result: Resharding = run(partial(locate_source, source, settings.source.tag), None, absolute(output_dir), settings)
+    find, kind = partial(locate_source, source, settings.source.tag), None
+    if settings.layout.resumes_zero:
+        if settings.layout.format not in (None, "zero"):
+            raise UsageError("--world-size, --stage and --deepspeed-config are for --format zero. Leave them out.")
+        find, kind = partial(locate, source, settings.source.tag, whole_step=True), "zero"
+    result: Resharding = run(find, kind, absolute(output_dir), settings)
     return result
 
 

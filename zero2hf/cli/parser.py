@@ -146,10 +146,14 @@ COMMANDS = {
         ),
     ),
     "reshard": Command(
-        "write a checkpoint or a model at any parallel layout, for Megatron, ModelScope or vLLM",
+        "write a checkpoint or a model at any parallel layout, for DeepSpeed, Megatron, ModelScope or vLLM",
         "SRC DST [options]",
         _reshard,
-        ("zero2hf reshard megatron-run out --tp 4 --pp 2", "zero2hf reshard model out --format vllm --tp 4"),
+        (
+            "zero2hf reshard run/checkpoint-500 new/checkpoint-500 --world-size 24",
+            "zero2hf reshard megatron-run out --tp 4 --pp 2",
+            "zero2hf reshard model out --format vllm --tp 4",
+        ),
     ),
 }
 LISTING = "commands (each has its own --help):\n" + "\n".join(f"  {n:9}{each.summary}" for n, each in COMMANDS.items())

@@ -41,7 +41,11 @@ def describe_conversion(result: zero2hf.Conversion) -> Iterator[str]:
 
 
 def _layout_facts(result: zero2hf.Resharding) -> Iterator[str | None]:
-    yield from (result.family, result.dtype, result.format, f"TP {result.tp}, PP {result.pp}, EP {result.ep}")
+    yield from (result.family, result.dtype, result.format)
+    if result.world_size:
+        yield f"stage {result.stage}, {count(result.world_size, 'rank')}"
+    if not result.world_size or result.tp * result.pp * result.ep > 1:
+        yield f"TP {result.tp}, PP {result.pp}, EP {result.ep}"
     if result.vpp > 1:
         yield f"virtual PP {result.vpp}"
     if result.megatron_args and result.etp != result.tp:
@@ -67,6 +71,11 @@ def describe_resharding(result: zero2hf.Resharding) -> Iterator[str]:
     if result.vllm_command:
         yield "Serve it with:"
         yield f"  {result.vllm_command}"
+    if result.micro_batch:
+        yield f"Keep the global batch of {result.global_batch} with:"
+        yield f"  micro-batch {result.micro_batch}, gradient accumulation {result.accumulation}"
+    elif result.global_batch:
+        yield f"No micro-batch and accumulation keep the global batch of {result.global_batch} at this world size."
 
 
 def describe_stripping(result: zero2hf.Stripping) -> Iterator[str]:

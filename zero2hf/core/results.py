@@ -68,6 +68,14 @@ class Resharding(Outcome):
     iteration: int | None = None
     vllm_command: str | None = None
     """For `vllm`, a shell command that serves the result."""
+    world_size: int | None = None
+    """For `zero`, as are the rest: how many processes resume."""
+    stage: int | None = None
+    global_batch: int | None = None
+    """The samples of one optimizer step in the run so far."""
+    micro_batch: int | None = None
+    """With `accumulation`, what keeps `global_batch`. `None` where nothing does."""
+    accumulation: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
