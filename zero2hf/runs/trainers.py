@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from zero2hf.containers.pickles.records import as_attributes
 from zero2hf.containers.torch_file import read_torch_file
@@ -50,11 +51,16 @@ def lies_in_a_run(folder: Path) -> bool:
     return not matching(folder, [_TRAINER_STEPS]) and bool(matching(folder.parent, [_TRAINER_STEPS]))
 
 
+def training_arguments(folder: Path) -> Mapping[str, Any]:
+    """Those that the Trainer saved into `folder`, if they can be read."""
+    with suppress(CheckpointError), blaming(folder / _ARGUMENTS):
+        return as_attributes(read_torch_file(folder / _ARGUMENTS).root)
+    return {}
+
+
 def ends_with_best_step(folder: Path) -> bool:
     """Whether the Trainer that saved into `folder` had `load_best_model_at_end`."""
-    with suppress(CheckpointError), blaming(folder / _ARGUMENTS):
-        return as_attributes(read_torch_file(folder / _ARGUMENTS).root).get("load_best_model_at_end") is True
-    return False
+    return training_arguments(folder).get("load_best_model_at_end") is True
 
 
 def _is_openrlhf(tag: Path) -> bool:
