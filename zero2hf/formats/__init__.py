@@ -36,6 +36,12 @@ STRIP_TARGETS = {
     "fsdp": "zero2hf.formats.fsdp.strip:StripTarget",
 }
 LIVE_SESSION = "zero2hf.formats.megatron.live.session:Session"
+# What reads the memory of a running job. A model belongs to the first that detects it.
+LIVE_SOURCES = (
+    "zero2hf.formats.megatron.live:RunningMegatron",
+    "zero2hf.formats.deepspeed.live:RunningZero",
+    "zero2hf.formats.fsdp.live:RunningFsdp",
+)
 _resolve = cache(resolve_name)
 
 
@@ -67,3 +73,8 @@ def target_classes() -> list[type[Target[Any]]]:
 def live_session_class() -> Any:
     """What reads the memory of a running job. It imports torch."""
     return _resolve(LIVE_SESSION)
+
+
+def live_source_classes() -> Iterator[Any]:
+    """Each is a `RunningModel`. They import torch."""
+    return map(_resolve, LIVE_SOURCES)
