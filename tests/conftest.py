@@ -1,7 +1,12 @@
+import os
+import shutil
+import uuid
 from pathlib import Path
 
 import pytest
 
+from tests import minio
+from tests.bucket import Bucket
 from tests.support import ARCHIVES, Case, unpack
 from tests.training_runs import Run
 
@@ -28,3 +33,29 @@ def out(tmp_path):
 @pytest.fixture
 def run(corpus_root, tmp_path):
     return Run(corpus_root, tmp_path / "run")
+
+
+@pytest.fixture(scope="session")
+def minio_server(tmp_path_factory):
+    if not shutil.which("minio"):
+        pytest.skip("minio is not on the PATH; bin/test installs it where there is micromamba")
+    pytest.importorskip("s3fs")
+    with minio.serving(tmp_path_factory.mktemp("minio")) as port:
+        relay = minio.Relay(port)
+        yield minio.client(port), relay
+        relay.close()
+
+
+@pytest.fixture
+def bucket(minio_server, monkeypatch):
+    """An empty bucket, and the environment in which zero2hf and its child processes reach it."""
+    s3, relay = minio_server
+    for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setattr("fsspec.config.conf", {})
+    for name, value in minio.environment(relay.port).items():
+        monkeypatch.setenv(name, value)
+    s3.mkdir(name := f"b{uuid.uuid4().hex[:12]}")
+    relay.reset()
+    yield Bucket(name, s3, relay)
+    relay.reset()

@@ -32,6 +32,10 @@ class OutputError(Error):
     """The output cannot be written, or writing it would destroy something."""
 
 
+class BucketError(Error):
+    """A store cannot be reached, or refuses the credentials. It says nothing about the checkpoint or the output."""
+
+
 class BusyError(Error):
     """Try later: the checkpoint is still being saved, or another process has the output."""
 

@@ -47,7 +47,7 @@ def test_a_callback_refuses_wrong_options_before_training():
     with pytest.raises(zero2hf.UsageError, match="same folder for every step"):
         ConvertCallback(Path("one"))
     with pytest.raises(zero2hf.UsageError, match="is a URL"):
-        ConvertCallback("s3://bucket/{step}")
+        ConvertCallback("hdfs://node/{step}")
 
 
 class Gate:

@@ -183,9 +183,9 @@ def test_a_command_killed_at_any_rename_can_be_run_again(step, tmp_path, words):
     assert 3 < moment < 99
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/model", "gs://bucket/model", "hf://org/model"])
+@pytest.mark.parametrize("url", ["hdfs://node/model", "s3a://bucket/model", "hf://org/model"])
 @pytest.mark.parametrize("command", [zero2hf.convert, zero2hf.reshard, zero2hf.strip])
-def test_a_url_is_refused(step, tmp_path, monkeypatch, url, command):
+def test_a_url_of_another_kind_is_refused(step, tmp_path, monkeypatch, url, command):
     monkeypatch.chdir(tmp_path)
     before = snapshot(tmp_path)
     with pytest.raises(zero2hf.UsageError, match="is a URL"):

@@ -210,7 +210,7 @@ def test_a_job_on_another_cluster_is_followed_there(capsys, monkeypatch):
 
 @pytest.mark.parametrize(
     "wrong",
-    ["--after=soon", "--output=s3://bucket/{step}", "--dtype=int4", "--output=one", "--last=0", "second", "-Ja\nb"],
+    ["--after=soon", "--output=hdfs://node/{step}", "--dtype=int4", "--output=one", "--last=0", "second", "-Ja\nb"],
 )
 def test_wrong_usage_is_refused_at_submission(capsys, wrong):
     assert run_cli(capsys, "slurm", "submit", "run", "--print", wrong)[0] == 2

@@ -366,7 +366,7 @@ def test_openrlhf_never_deletes_a_checkpoint_or_a_model_because_of_an_export(run
     [
         (["--output=one"], "same folder for every step"),
         (["--output={epoch}"], "unknown field {epoch}"),
-        (["--output=s3://bucket/{step}"], "is a URL"),
+        (["--output=hdfs://node/{step}"], "is a URL"),
         (["--last=0"], "--last cannot be 0"),
         (["--interval=0"], "--interval cannot be 0"),
         (["--then=echo 'a"], "cannot be split"),

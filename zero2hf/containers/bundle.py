@@ -36,14 +36,19 @@ class Bundle(Storage):
         """The numbers of the members that a range touches."""
         return range(bisect_right(self.edges, offset) - 1, bisect_left(self.edges, offset + nbytes))
 
-    def gather(self, file: SourceFile, offset: int, out: memoryview, read_into: ReadInto) -> None:
-        members, edges = self.members(offset, len(out)), self.edges
+    def in_file(self, offset: int, nbytes: int) -> tuple[list[int], list[int]]:
+        """Where the pieces of a range start and stop in the file."""
+        members, edges = self.members(offset, nbytes), self.edges
         starts = [self.offsets[member] for member in members]
         stops = [start + edges[member + 1] - edges[member] for start, member in zip(starts, members, strict=True)]
         starts[0] += offset - edges[members.start]
-        stops[-1] -= edges[members.stop] - offset - len(out)
+        stops[-1] -= edges[members.stop] - offset - nbytes
+        return starts, stops
+
+    def gather(self, file: SourceFile, offset: int, out: memoryview, read_into: ReadInto) -> None:
+        starts, stops = self.in_file(offset, len(out))
         first, extent = starts[0], stops[-1] - starts[0]
-        if len(members) > 1 and extent <= len(out) + _HEADER_BYTES * len(members):
+        if len(starts) > 1 and extent <= len(out) + _HEADER_BYTES * len(starts):
             window = memoryview(bytearray(extent))
             read_into(file, first, window)
             out[:] = b"".join([window[start - first : stop - first] for start, stop in zip(starts, stops, strict=True)])
@@ -71,6 +76,13 @@ def bundle_of(
         combined, end = zlib_ng.crc32_combine(combined, crc, nbytes), offset + nbytes
     label = names[0] if len(names) == 1 else f"one of {names[0]} to {names[-1]}"
     return Bundle(file, label, offsets[0], edges[-1], combined, edges, offsets, crcs)
+
+
+def ranges_of(storage: Storage, offset: int, nbytes: int) -> Iterable[tuple[int, int]]:
+    """The starts and stops in its file of a range in any storage."""
+    if isinstance(storage, Bundle):
+        return zip(*storage.in_file(offset, nbytes), strict=True)
+    return [(storage.offset + offset, storage.offset + offset + nbytes)]
 
 
 def read_storage(file: SourceFile, storage: Storage, offset: int, out: memoryview, read_into: ReadInto) -> None:

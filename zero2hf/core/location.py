@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from zero2hf.filesystems.buckets.paths import normalized
 from zero2hf.filesystems.files import exists
 from zero2hf.tensors import DType
 
@@ -71,7 +71,7 @@ class Location:
 
     def folders(self, patterns: tuple[str, ...]) -> list[Path]:
         paths = (self.step_folder / pattern.replace("{tag}", self.tag.name) for pattern in patterns)
-        return list(dict.fromkeys(Path(os.path.normpath(path)) for path in paths))
+        return list(dict.fromkeys(map(normalized, paths)))
 
     @property
     def home(self) -> Path:

@@ -9,6 +9,7 @@ from zero2hf.engine.blocks import Block, for_each_block
 from zero2hf.engine.checksums import RunningCrc
 from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import FiniteCheck, block_bytes
+from zero2hf.filesystems.base import is_local
 from zero2hf.filesystems.files import is_file, opened, read_at, whole_file
 from zero2hf.filesystems.write_back import release
 from zero2hf.tensors import Read, Stored
@@ -26,7 +27,8 @@ def file_crc(path: Path, threads: int) -> int:
         crc.add(block.start, block_bytes(content, block.start, block.stop, reader))
 
     with opened(path) as (_, stream), Reader(threads) as reader:
-        release(stream.fileno())
+        if is_local(path):
+            release(stream.fileno())
         for_each_block([content], reader, add)
     return crc.value(content.nbytes)
 
@@ -48,7 +50,8 @@ def file_matches(path: Path, layout: FileLayout, threads: int, finite: FiniteChe
             finite.examine(name, tensor, block.start, memoryview(wanted), reader)
 
     with opened(path) as (_, stream), Reader(threads) as reader:
-        release(stream.fileno())  # ask the disk, not the cache
+        if is_local(path):
+            release(stream.fileno())  # ask the disk, not the cache
         try:
             for_each_block([placement.tensor for placement in layout.placements], reader, compare)
         except _Differs:

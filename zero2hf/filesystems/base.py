@@ -8,11 +8,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
-BUFFER_BYTES = 2**16
+from zero2hf.filesystems.buckets.file_system import BUCKETS
+from zero2hf.filesystems.buckets.paths import in_bucket
+from zero2hf.filesystems.ranges import BUFFER_BYTES
 
 
 class FileSystem(Protocol):
-    """A place that checkpoints are read from. Each call raises `OSError` as a local disk would."""
+    """A place that checkpoints are read from. Each call raises `OSError` as a local disk would.
+
+    A failure that does not show whether the file is there raises `BucketError`.
+    """
 
     def listing(self, folder: Path) -> list[str]: ...
 
@@ -50,6 +55,8 @@ def mounted(file_systems: Mapping[str, FileSystem]) -> Iterator[None]:
 
 
 def file_system_of(path: str | os.PathLike[str]) -> FileSystem:
+    if in_bucket(path):
+        return BUCKETS
     return _mounted.get(os.fspath(path).partition("/")[0], LOCAL) if _mounted else LOCAL
 
 

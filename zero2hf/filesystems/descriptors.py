@@ -9,12 +9,21 @@ import time
 from collections import Counter
 
 from zero2hf.filesystems.base import is_local
+from zero2hf.filesystems.buckets.paths import in_bucket
 from zero2hf.filesystems.files import changed, damaged, opened, read_at, require_unchanged, unreadable
 from zero2hf.tensors import SourceFile
 
 _PROMPT_SECONDS = 3e-4  # a read from the page cache or a local SSD answers sooner
 _PROMPT_BYTES_PER_SECOND = 4e8  # about what one thread can check and cast
 _SLOW_READS = 8  # this many late ones, with few prompt ones between, make storage slow
+
+
+def fetch(file: SourceFile, offset: int, nbytes: int) -> bytes:
+    """A range of a file that is not on this machine."""
+    with opened(file.path) as (now, stream):
+        if (now.size, now.modified_ns, now.inode) != (file.size, file.modified_ns, file.inode):
+            raise changed(file.path)
+        return read_at(stream, offset, nbytes)
 
 
 class Descriptors:
@@ -38,8 +47,10 @@ class Descriptors:
     def read_into(self, file: SourceFile, offset: int, buffer: memoryview) -> None:
         """`pread`, not `mmap`: a truncated file or a network fault is then an error and not SIGBUS."""
         if not is_local(file.path):
-            with opened(file.path) as (_, stream):
-                buffer[:] = read_at(stream, offset, len(buffer))
+            started = time.perf_counter()
+            buffer[:] = fetch(file, offset, len(buffer))
+            if in_bucket(file.path):
+                self._time(time.perf_counter() - started, len(buffer))
             self.seen.add(file)
             return
         try:

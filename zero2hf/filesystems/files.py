@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
+import hashlib
 import json
 import os
-import re
+import shutil
 import stat
 import struct
+import tempfile
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
@@ -15,8 +18,11 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from zero2hf import limits
-from zero2hf.errors import CheckpointError, UsageError
+from zero2hf.errors import CheckpointError
 from zero2hf.filesystems.base import file_system_of, is_local
+from zero2hf.filesystems.buckets.file_system import start_afresh
+from zero2hf.filesystems.buckets.paths import in_bucket, parse_url
+from zero2hf.filesystems.buckets.store import OtherVersion
 from zero2hf.tensors import SourceFile, Storage
 
 PathLike = str | os.PathLike[str]
@@ -42,6 +48,8 @@ class LimitExceeded(ValueError):
 
 
 def unreadable(path: Path, error: OSError) -> CheckpointError:
+    if isinstance(error, OtherVersion):
+        return changed(path)
     return CheckpointError(
         f"{path} cannot be read: {error.strerror or error}. Check the path, its permissions and its file system."
     )
@@ -231,10 +239,32 @@ def files_in(folder: Path, skip: Collection[Path] = ()) -> Iterator[Path]:
 
 
 def absolute(path: PathLike) -> Path:
-    """A path that the user gave. `Path` would take a URL for a folder named like `s3:`."""
-    if re.match(r"[A-Za-z][A-Za-z0-9+.-]*://|(s3a?|gs|gcs|az|abfss?|hdfs|hf|oss|r2|https?):/", os.fspath(path)):
-        raise UsageError(f"{path} is a URL, and zero2hf works on mounted file systems only. Give a local path.")
+    """A path or URL that the user gave."""
+    if url := parse_url(os.fspath(path)):
+        start_afresh()
+        return url
     return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def relative_to_output(path: Path, folder: Path) -> str:
+    """How a file in `folder` names `path`. No local path is to get into a bucket, so there a digest stands for it."""
+    if in_bucket(path) and path.parts[:2] != folder.parts[:2]:
+        return str(path)
+    if in_bucket(folder) and not in_bucket(path):
+        return f"sha256:{hashlib.sha256(os.fsencode(path)).hexdigest()}"
+    return os.path.relpath(path, folder)
+
+
+def importable(folder: Path) -> Path:
+    """`folder` for a library that imports its Python files. From a bucket, they are copied for the process's life."""
+    if not in_bucket(folder):
+        return folder
+    copy = Path(tempfile.mkdtemp(prefix="zero2hf-"), "code")
+    atexit.register(shutil.rmtree, copy.parent, ignore_errors=True)
+    copy.mkdir()
+    for name in matching(folder, ["*.py"]):
+        (copy / name).write_bytes(read_small(folder / name))
+    return copy
 
 
 def is_plain_name(name: str) -> bool:

@@ -11,7 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from zero2hf.errors import BusyError, OutputError
-from zero2hf.filesystems.files import blaming, real_path, stat_of
+from zero2hf.filesystems.buckets.paths import in_bucket
+from zero2hf.filesystems.files import blaming, is_dir, lexists, real_path, stat_of
 from zero2hf.text import size
 
 LOCK_NAME = ".zero2hf.lock"
@@ -25,9 +26,9 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        advice = "Check the permissions" if in_bucket(path) else "Free some space, check the permissions"
         raise OutputError(
-            f"{path} cannot be written: {error.strerror or error}. "
-            "Free some space, check the permissions, or choose another output folder."
+            f"{path} cannot be written: {error.strerror or error}. {advice}, or choose another output folder."
         ) from error
 
 
@@ -69,12 +70,12 @@ def create_file(path: Path, nbytes: int) -> None:
 
 
 def nearest_existing(path: Path) -> Path:
-    return next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
+    return next(folder for folder in (path, *path.parents) if lexists(folder))
 
 
 def require_folder(path: Path) -> None:
     """It need not exist yet."""
-    if not os.path.isdir(existing := nearest_existing(path)):
+    if not is_dir(existing := nearest_existing(path)):
         raise OutputError(f"{existing} is not a folder. Choose another output folder.")
 
 
@@ -82,6 +83,8 @@ def require_space(needs: Mapping[Path, int]) -> None:
     """`needs` gives the bytes to be written under each folder, which need not exist yet."""
     totals: dict[int, int] = {}
     for folder, nbytes in needs.items():
+        if in_bucket(folder):
+            continue
         with writing(folder):
             existing = nearest_existing(folder)
             device, usage = os.stat(existing).st_dev, shutil.disk_usage(existing)
@@ -131,13 +134,13 @@ def locked(path: Path, busy: str) -> Iterator[None]:
 
 
 def make_folder(folder: Path) -> None:
-    with writing(folder):
-        os.makedirs(folder, exist_ok=True)
+    if not in_bucket(folder):  # there, a folder comes with its first object
+        with writing(folder):
+            os.makedirs(folder, exist_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
-    with writing(path):
-        path.write_text(text)
+def busy_output(folder: Path) -> str:
+    return f"Another zero2hf is writing to {folder}. Try again when it has finished."
 
 
 @contextmanager
@@ -147,7 +150,7 @@ def staging_in(folder: Path) -> Iterator[Path]:
     staging = folder / STAGING_NAME
     try:
         make_folder(folder)
-        with locked(folder / LOCK_NAME, f"Another zero2hf is writing to {folder}. Try again when it has finished."):
+        with locked(folder / LOCK_NAME, busy_output(folder)):
             try:
                 with writing(folder):
                     if os.path.lexists(staging):  # from a run that was killed
@@ -168,6 +171,9 @@ def staging_in(folder: Path) -> Iterator[Path]:
 @contextmanager
 def keeping_its_age(folder: Path) -> Iterator[None]:
     """Trainers delete the steps whose folders were modified first, so a touched old step would oust a newer one."""
+    if in_bucket(folder):
+        yield
+        return
     with blaming(folder):
         before = os.stat(folder)
     try:
@@ -185,20 +191,13 @@ def make_oldest(folder: Path) -> None:
         os.utime(folder, (oldest - 1, oldest - 1))
 
 
-def clear_leftovers(folder: Path) -> None:
-    """Remove what a killed run left, unless that run is in fact alive or the folder is not ours to change."""
-    if os.path.lexists(folder / STAGING_NAME) or os.path.lexists(folder / LOCK_NAME):
-        with suppress(BusyError, OutputError), staging_in(folder):
-            pass
-
-
 def move_into_place(staged: Path, final: Path) -> None:
     with writing(final):
         os.makedirs(final.parent, exist_ok=True)
         os.replace(staged, final)
 
 
-def remove(path: Path) -> None:
+def remove_file(path: Path) -> None:
     with writing(path), suppress(FileNotFoundError):
         os.unlink(path)
 
@@ -206,11 +205,13 @@ def remove(path: Path) -> None:
 def can_keep_age(folder: Path) -> bool:
     """Whether `keeping_its_age` can work: only a folder's owner may set its time."""
     status = stat_of(folder)
-    return status is not None and os.geteuid() in (0, status.st_uid)
+    return status is not None and not in_bucket(folder) and os.geteuid() in (0, status.st_uid)
 
 
 def is_writable(folder: Path) -> bool:
-    """Whether files can be put into `folder`, which need not exist yet."""
+    """Whether files can be put into `folder`, which need not exist yet. Of a bucket, only writing would tell."""
+    if in_bucket(folder):
+        return False
     existing = nearest_existing(folder)
     status = stat_of(existing)
     return os.access(existing, os.W_OK) and bool(status and status.st_mode & 0o222)  # root may write anywhere
@@ -218,6 +219,8 @@ def is_writable(folder: Path) -> bool:
 
 def hard_link(source: Path, target: Path) -> bool:
     """False where the file system has no hard links, or none between these two places."""
+    if in_bucket(source) or in_bucket(target):
+        return False
     try:
         _make_folders(target.parent)
         os.link(real_path(source), target)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import io
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-from zero2hf.filesystems.base import BUFFER_BYTES, LOCAL
+from zero2hf.filesystems.base import LOCAL
+from zero2hf.filesystems.ranges import stream_of
 
 Call = Callable[..., Any]  # runs a function with its arguments in the peer's process
 
@@ -25,31 +26,6 @@ def _read(path: Path, offset: int, nbytes: int) -> bytes:
         return stream.read(nbytes)
 
 
-class _PeerFile(io.RawIOBase):
-    def __init__(self, call: Call, path: Path, size: int) -> None:
-        self._call, self._path, self._size = call, path, size
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def pread(self, nbytes: int, offset: int) -> bytes:
-        return cast(bytes, self._call(_read, self._path, offset, nbytes))
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.pread(len(buffer), self._position)
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-
 @dataclass(frozen=True)
 class PeerFileSystem:
     call: Call
@@ -63,4 +39,4 @@ class PeerFileSystem:
 
     def open(self, path: Path) -> tuple[os.stat_result, BinaryIO]:
         status = self.stat(path)
-        return status, io.BufferedReader(_PeerFile(self.call, local_part(path), status.st_size), BUFFER_BYTES)
+        return status, stream_of(partial(self.call, _read, local_part(path)), status.st_size)

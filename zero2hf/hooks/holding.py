@@ -11,7 +11,8 @@ from typing import NamedTuple
 from zero2hf.core.location import Location
 from zero2hf.errors import Error
 from zero2hf.filesystems.files import children_of, exists, files_in, is_file
-from zero2hf.filesystems.local import hard_link, make_folder, remove_if_empty, remove_tree
+from zero2hf.filesystems.local import hard_link, make_folder, remove_if_empty
+from zero2hf.filesystems.writes import remove_tree
 from zero2hf.sweeps.ledger import Ledger
 
 MOST_HELD = 2  # deleted steps, whose space the trainer counts on having back

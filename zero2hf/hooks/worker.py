@@ -22,7 +22,8 @@ from typing import Any, BinaryIO
 from zero2hf.core.location import Location
 from zero2hf.errors import BusyError, Error
 from zero2hf.filesystems.files import exists
-from zero2hf.filesystems.local import keeping_its_age, move_folder, remove_if_empty, remove_tree
+from zero2hf.filesystems.local import keeping_its_age, move_folder, remove_if_empty
+from zero2hf.filesystems.writes import remove_tree
 from zero2hf.hooks.holding import Request, held_location
 from zero2hf.notes import Notes, log
 from zero2hf.runs.steps import series_folder

@@ -51,7 +51,7 @@ class ModelFolders:
 
     def find_config(self) -> Path | None:
         if self._options.config and self._given:
-            path = Path(self._options.config).expanduser()
+            path = absolute(self._options.config)
             path = path if is_file(path) else self._given / "config.json"
             if not is_file(path):
                 raise ModelError(f"{self._given} has no config.json. Give --config the model's folder or Hub id.")

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from zero2hf.containers import hf_weights
 from zero2hf.containers.layout import FileLayout
 from zero2hf.containers.torch_file import read_torch_file
 from zero2hf.core import manifest
+from zero2hf.core.model import json_bytes
 from zero2hf.core.plan import Folder
 from zero2hf.engine.blocks import storages_of
 from zero2hf.engine.progress import Advance, progress
@@ -16,52 +17,87 @@ from zero2hf.engine.readback import file_matches
 from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import FiniteCheck
 from zero2hf.engine.writer import write_files
-from zero2hf.errors import OutputError
-from zero2hf.filesystems.files import exists, lexists, require_unchanged
+from zero2hf.errors import CheckpointError, OutputError
+from zero2hf.filesystems.bucket_staging import BucketStaging
+from zero2hf.filesystems.files import MALFORMED, exists, read_json, require_unchanged
 from zero2hf.filesystems.local import (
-    clear_leftovers,
     copy_permissions,
     move_into_place,
-    remove,
     remove_if_empty,
     require_space,
     staging_in,
     sync_folder,
 )
-from zero2hf.filesystems.renames import Renames, all_or_none
+from zero2hf.filesystems.staging import Staging, Undo, all_or_none
+from zero2hf.filesystems.writes import clear_leftovers, remove
 from zero2hf.options import GeneralOptions
 from zero2hf.pipeline.replacing import Replacement
 from zero2hf.tensors import Storage
 
-UNFINISHED_MANIFEST = f"{manifest.NAME}.unfinished"
-Staged = Sequence[tuple[Replacement, Path]]  # each with its staging folder
+Staged = Sequence[tuple[Replacement, Staging]]
+_CARD = "README.md"  # no loader reads it
 
 
-def _clear(replacement: Replacement, staging: Path, renames: Renames) -> None:
+def _record(replacement: Replacement) -> list[str]:
+    return [manifest.NAME] * replacement.renews_manifest
+
+
+def _remove(names: Iterable[str], entries: Collection[str], staging: Staging, undo: Undo) -> None:
+    """The entry files go first, one by one."""
+    names = list(dict.fromkeys(names))
+    first = [name for name in names if name in entries or Path(name).name in hf_weights.MODEL_ENTRIES]
+    for batch in (*([name] for name in first), [name for name in names if name not in first]):
+        staging.set_aside(batch, undo)
+
+
+def _clear(replacement: Replacement, staging: Staging, undo: Undo) -> None:
     folder = replacement.folder
     entries = [name for name in reversed(replacement.to_write) if name in folder.entries]
-    stale = sorted(replacement.to_remove, key=lambda name: Path(name).name not in hf_weights.MODEL_ENTRIES)
     # A small file is overwritten instead: a config may be an input too, which a second run needs.
     large = [name for name in reversed(replacement.to_write) if folder.files[name].content is None]
-    going = [folder.path / name for name in dict.fromkeys((*entries, *stale, *large)) if lexists(folder.path / name)]
-    for path in going:
-        renames.set_aside(path, staging)
-    for parent in {path.parent for path in going}:
-        sync_folder(parent)
+    _remove((*entries, *replacement.to_remove, *large), set(entries), staging, undo)
     for name in (name for name in replacement.to_remove if "/" in name):
         remove_if_empty((folder.path / name).parent)
 
 
-def _fill(replacement: Replacement, staging: Path, renames: Renames) -> None:
+def _fill(replacement: Replacement, staging: Staging, undo: Undo) -> None:
     folder = replacement.folder
-    body = [name for name in replacement.to_write if name not in folder.entries]
+    small = {name for name in replacement.to_write if folder.files[name].content is not None}
     entries = [name for name in replacement.to_write if name in folder.entries]
-    for names in (body, entries, [manifest.NAME] * replacement.renews_manifest):
-        for name in names:
-            is_large = name in folder.files and folder.files[name].content is None
-            (renames.move if is_large else renames.overwrite)(staging / name, folder.path / name)
-        for parent in {folder.path / above for name in names for above in Path(name).parents}:
-            sync_folder(parent)
+    staging.put([name for name in replacement.to_write if name not in entries], small, undo)
+    for name in (*entries, *_record(replacement)):
+        staging.put([name], (*small, manifest.NAME), undo)
+
+
+def _only_weights_change(replacement: Replacement) -> bool:
+    """Whether an export's old weights and its new ones load with the same other files, as a run's steps do."""
+    folder = replacement.folder
+    changing = (name for name in (*replacement.to_write, *replacement.to_remove) if name not in folder.entries)
+    is_export = folder.manifest is not None and len(folder.entries) == 1
+    return is_export and all(name == _CARD or hf_weights.MODEL_FILES.fullmatch(name) for name in changing)
+
+
+def _swap_weights(replacement: Replacement, staging: BucketStaging, undo: Undo) -> None:
+    """Go from one model to the next by one request, with a whole one there at every moment.
+
+    A bucket's commit takes seconds, and the store may go away in the middle of it. So while shards are
+    overwritten, the old index names their copies.
+    """
+    (entry,) = replacement.folder.entries
+    shards = [name for name in replacement.to_write if name not in (entry, _CARD)]
+    if copies := staging.keep(shards):
+        try:
+            index = read_json(replacement.folder.path / entry)
+            names = {name: copy.name for name, copy in copies.items()}
+            index["weight_map"] = {key: names.get(name, name) for key, name in index["weight_map"].items()}
+        except (CheckpointError, *MALFORMED):  # there is no model to keep
+            staging.set_aside([entry], undo)
+        else:
+            staging.overwrite(entry, json_bytes(index), undo)
+    for names_in_turn in (shards, [entry], [_CARD]):
+        staging.put([name for name in names_in_turn if name in replacement.to_write], (), undo)
+    _remove(replacement.to_remove, (), staging, undo)
+    staging.put(_record(replacement), (), undo)
 
 
 def commit(staged: Staged) -> None:
@@ -71,14 +107,21 @@ def commit(staged: Staged) -> None:
     leaves a folder that does not load, never a mixture that does.
     """
     changes = sum(len(replacement.to_write) + len(replacement.to_remove) for replacement, _ in staged)
-    with all_or_none() as renames:
+    for replacement, staging in staged:
+        if isinstance(staging, BucketStaging):  # now, since it is slow and changes nothing
+            staging.keep((*replacement.to_write, *replacement.to_remove, *_record(replacement)))
+    with all_or_none() as undo:
         for replacement, staging in staged:
-            if replacement.renews_manifest:
-                renames.overwrite(staging / UNFINISHED_MANIFEST, replacement.folder.path / manifest.NAME)
+            if replacement.renews_manifest and (record := replacement.folder.manifest):
+                staging.overwrite(manifest.NAME, record.to_bytes(None), undo)
+        replacement, staging = staged[0]
+        if len(staged) == 1 and isinstance(staging, BucketStaging) and _only_weights_change(replacement):
+            _swap_weights(replacement, staging, undo)
+            return
         for replacement, staging in reversed(staged) if changes > 1 else ():  # one rename is atomic by itself
-            _clear(replacement, staging, renames)
+            _clear(replacement, staging, undo)
         for replacement, staging in staged:
-            _fill(replacement, staging, renames)
+            _fill(replacement, staging, undo)
 
 
 def _replace_file(original: Path, layout: FileLayout, threads: int, advance: Advance) -> None:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from zlib_ng import zlib_ng
 
@@ -17,28 +17,34 @@ from zero2hf.core.plan import Folder, Plan
 from zero2hf.engine.pool import run_all
 from zero2hf.engine.progress import progress
 from zero2hf.engine.reader import Reader
+from zero2hf.engine.uploading import upload_files
 from zero2hf.engine.values import FiniteCheck
 from zero2hf.engine.writer import WriteFiles, write_small_files
 from zero2hf.errors import CheckpointError, Error, OutputError
+from zero2hf.filesystems.bucket_staging import BucketStaging
+from zero2hf.filesystems.buckets.file_system import forget_listings
+from zero2hf.filesystems.buckets.paths import in_bucket
 from zero2hf.filesystems.files import children_of, is_file, lexists, real_path, require_unchanged
 from zero2hf.filesystems.local import (
     can_keep_age,
-    clear_leftovers,
     hard_link,
     keeping_its_age,
     make_oldest,
     move_folder,
     nearest_existing,
     require_space,
-    staging_in,
     uninterrupted,
 )
+from zero2hf.filesystems.staging import Staging
+from zero2hf.filesystems.writes import clear_leftovers, staging_for
 from zero2hf.formats.base import Source
 from zero2hf.options import GeneralOptions
 from zero2hf.pipeline import head_start
-from zero2hf.pipeline.commit import UNFINISHED_MANIFEST, Staged, commit, replace_in_place
+from zero2hf.pipeline.commit import Staged, commit, replace_in_place
 from zero2hf.pipeline.head_start import HeadStart
 from zero2hf.pipeline.replacing import Replacement, ReplacementRule
+
+Content = TypeVar("Content")
 
 
 class _OnDisk(NamedTuple):
@@ -62,16 +68,17 @@ class Publisher(ExitStack):
         self._source, self._options, self._write = source, options, write
         self._step = source.location.step_folder
         self._side_files = _side_files_of(source.location)  # now, since one that goes later may be missed in silence
-        self._stagings: dict[Path, Path] = {}
+        self._stagings: dict[Path, Staging] = {}
+        self._uploaded_by: dict[Path, BucketStaging] = {}  # for each new file of a bucket
         self._head_start: HeadStart | None = None
         self._on_disk: dict[FileLayout, _OnDisk] = {}  # the weights files whose bytes need not be written again
 
-    def _staging(self, folder: Path) -> Path:
-        """Lock `folder`, and give the hidden folder in which its files are made."""
+    def _staging(self, folder: Path) -> Staging:
+        """Lock `folder`, and give the place in which its files are made."""
         if folder in self._stagings:
             return self._stagings[folder]
         with ExitStack() as at_once:  # the trainer may look while this is still writing
-            if folder.is_relative_to(self._step):
+            if folder.is_relative_to(self._step) and not in_bucket(folder):
                 touches_step = self._step in (folder, nearest_existing(folder))
                 if touches_step and not can_keep_age(self._step) and not self._options.force:
                     raise OutputError(
@@ -80,17 +87,17 @@ class Publisher(ExitStack):
                     )
                 self.enter_context(keeping_its_age(self._step))
                 at_once.enter_context(keeping_its_age(self._step))
-            self._stagings[folder] = self.enter_context(staging_in(folder))
+            self._stagings[folder] = self.enter_context(staging_for(folder))
         return self._stagings[folder]
 
     def start_early(self, likely: Folder) -> None:
         """Begin on the files that the plan will probably have, while it is still being made."""
         nbytes = sum(layout.size for layout in likely.files.values())
-        if nbytes < head_start.WORTH_IT_BYTES:
+        if nbytes < head_start.WORTH_IT_BYTES or in_bucket(likely.path) or in_bucket(self._step):
             return
         with suppress(Error, OSError):  # the real pass will say what stands in the way
             require_space({likely.path: nbytes})
-            self._head_start = HeadStart(self._staging(likely.path), likely.files, self._options.num_proc)
+            self._head_start = HeadStart(self._staging(likely.path).path, likely.files, self._options.num_proc)
             self.callback(self._head_start.close)
             if self._options.shows_progress:
                 print("Loading transformers, and starting to write meanwhile", file=sys.stderr, flush=True)
@@ -159,10 +166,19 @@ class Publisher(ExitStack):
         require_space(needs)
 
     def _require_source_unchanged(self) -> None:
+        forget_listings()
         run_all(require_unchanged, self._source.files_read(), self._options.num_proc)
         # Those without a suffix are markers, which other programs put and take.
         if gone := next((path for path in self._side_files if path.suffix and not lexists(path)), None):
             raise CheckpointError(f"{gone} was deleted while its step was being read. Use a step that is kept.")
+
+    def _on_disks(self, files: Mapping[Path, Content]) -> dict[Path, Content]:
+        return {path: content for path, content in files.items() if path not in self._uploaded_by}
+
+    def _write_small(self, files: Mapping[Path, bytes]) -> None:
+        write_small_files(self._on_disks(files))
+        layouts = {path: FileLayout.of_bytes(data) for path, data in files.items()}
+        upload_files(layouts, self._uploaded_by, Reader(), FiniteCheck(), lambda nbytes: None)
 
     def _stream(self, files: Mapping[Path, FileLayout], plan: Plan[Any]) -> None:
         if not files:
@@ -176,7 +192,9 @@ class Publisher(ExitStack):
             crcs = self._head_start.claim(files, advance) if self._head_start else {}
             self._head_start = None
             rest = {path: layout for path, layout in files.items() if path not in crcs}
-            crcs |= self._write(rest, reader, finite, advance, any(folder.manifest for folder in plan.folders))
+            checksum = any(folder.manifest for folder in plan.folders)
+            crcs |= self._write(self._on_disks(rest), reader, finite, advance, checksum)
+            crcs |= upload_files(rest, self._uploaded_by, reader, finite, advance, checksum)
         finite.report(self._source.notes)
         self._on_disk |= {layout: _OnDisk(path, crcs.get(path, 0)) for path, layout in files.items()}
 
@@ -185,27 +203,27 @@ class Publisher(ExitStack):
         new: dict[FileLayout, Path] = {}
         repeats: dict[Path, FileLayout] = {}
         for replacement, staging in staged:
+            if isinstance(staging, BucketStaging):
+                self._uploaded_by |= {staging.path / name: staging for name in (*replacement.to_write, manifest.NAME)}
             for name in replacement.to_write:
                 layout = replacement.folder.files[name]
                 if layout.content is not None:
-                    small[staging / name] = layout.content
+                    small[staging.path / name] = layout.content
                 elif layout in new or layout in self._on_disk:
-                    repeats[staging / name] = layout
+                    repeats[staging.path / name] = layout
                 else:
-                    new[layout] = staging / name
+                    new[layout] = staging.path / name
         self._stream({path: layout for layout, path in new.items()}, plan)
         self._stream(
             {path: each for path, each in repeats.items() if not hard_link(self._on_disk[each].path, path)}, plan
         )
-        write_small_files(small)
+        self._write_small(small)
 
         # Last, so that a file which is newer than its manifest has been edited.
         for replacement, staging in staged:
             if replacement.renews_manifest and (record := replacement.folder.manifest):
                 finished = record.to_bytes(replacement.sound | self._crcs(replacement.folder, replacement.to_write))
-                write_small_files(
-                    {staging / manifest.NAME: finished, staging / UNFINISHED_MANIFEST: record.to_bytes(None)}
-                )
+                self._write_small({staging.path / manifest.NAME: finished})
 
     def _crcs(self, folder: Folder, names: Iterable[str]) -> dict[str, int]:
         layouts = {name: folder.files[name] for name in names}
@@ -216,7 +234,7 @@ class Publisher(ExitStack):
 
     def _link_into_step(self, plan: Plan[Any]) -> None:
         """Made outside, it enters by one rename: a trainer's `rmtree` fails if entries come and go under it."""
-        root, made = plan.links[-1].path, self._staging(plan.folders[-1].path) / "links"
+        root, made = plan.links[-1].path, self._staging(plan.folders[-1].path).path / "links"
         for folder, published in zip(plan.links, plan.folders, strict=True):
             staging = made / folder.path.relative_to(root)
             for name, layout in folder.files.items():

@@ -22,6 +22,7 @@ from zero2hf.engine.readback import file_crc, file_matches
 from zero2hf.engine.values import FiniteCheck
 from zero2hf.errors import CheckpointError, OutputError
 from zero2hf.filesystems.base import is_local
+from zero2hf.filesystems.buckets.paths import in_bucket
 from zero2hf.filesystems.files import (
     exists,
     is_file,
@@ -73,7 +74,7 @@ class ReplacementRule:
         self._finite = FiniteCheck(plan.buffers, source.model_options.allow_nonfinite)
         tensors = (each.tensor for folder in plan.folders for file in folder.files.values() for each in file.placements)
         inputs = {storage.file.path for storage in storages_of(tensors)}
-        self._inputs = {entry for path in inputs if is_local(path) for entry in link_chain(path)}
+        self._inputs = {entry for path in inputs if is_local(path) or in_bucket(path) for entry in link_chain(path)}
         self._needs = {entry for path in plan.needs for entry in link_chain(path)}
         self._known: dict[object, int | None] = {}
 

@@ -10,10 +10,11 @@ from typing import Any
 
 from zero2hf.core.location import Location
 from zero2hf.engine.writer import WriteFiles, write_files
-from zero2hf.errors import OutputError
+from zero2hf.errors import OutputError, UsageError
+from zero2hf.filesystems.buckets.paths import in_bucket
 from zero2hf.filesystems.files import exists, matching
 from zero2hf.formats import target_class, target_classes
-from zero2hf.formats.base import Target
+from zero2hf.formats.base import Source, Target
 from zero2hf.notes import Notes
 from zero2hf.options import Options
 from zero2hf.pipeline import head_start
@@ -21,8 +22,13 @@ from zero2hf.pipeline.load import model_of, open_source
 from zero2hf.pipeline.publish import Publisher
 from zero2hf.transforms import cast_model
 
-Find = Callable[[Notes], Location]
+Find = Callable[[Notes], Location | Source[Any]]  # a source that no format reads is given opened
 Guard = Callable[[Location], None]
+
+
+def _opened(find: Find, options: Options, notes: Notes) -> Source[Any]:
+    found = find(notes)
+    return found if isinstance(found, Source) else open_source(found, options, notes)
 
 
 def _require_no_other_kind(target: Target[Any]) -> None:
@@ -32,16 +38,24 @@ def _require_no_other_kind(target: Target[Any]) -> None:
             raise OutputError(f"{target.folder} holds {found[0]}, which this output would hide. Choose another folder.")
 
 
+def require_strippable(path: Path) -> None:
+    """In place, files are replaced one by one after being read back, which takes renames."""
+    if in_bucket(path):
+        raise UsageError(f"{path} is in a bucket, where it cannot be stripped in place. Strip it to an OUTPUT_DIR.")
+
+
 def _run(
     find: Find, kind: str | None, output: Path | None, options: Options, write: WriteFiles, guard: Guard | None
 ) -> Any:
     started, general = time.monotonic(), options.general
     notes = Notes(general.quiet)
-    location = find(notes)
-    source = open_source(location, options, notes)
+    source = _opened(find, options, notes)
+    location = source.location
     if kind is None:
         kind = options.layout.format or source.default_layout_format
         options = replace(options, layout=replace(options.layout, format=kind))
+    if kind == "strip" and output is None:
+        require_strippable(location.tag)
     target = target_class(kind, location)(source, output, options.layout, options.output)
     source.model_options = replace(source.model_options, needs_model=target.needs_model, is_converted=kind == "convert")
     _require_no_other_kind(target)
@@ -72,7 +86,7 @@ def _run(
 def _survey(find: Find, options: Options) -> tuple[list[Path], int]:
     """The folders of ranks that this process sees, and how fit it is to lead: configs lie with the first rank."""
     notes = Notes(silent=True)
-    source = open_source(find(notes), options, notes)
+    source = _opened(find, options, notes)
     configs = (folder / "config.json" for folder in source.location.folders(source.location.trainer.config))
     return source.shared_folders(), source.holds_first_rank() + 2 * any(map(exists, configs))
 

@@ -8,6 +8,7 @@ from zero2hf.containers import hf_weights
 from zero2hf.core.location import NO_TRAINER, Location
 from zero2hf.errors import BusyError, CheckpointError, UsageError
 from zero2hf.filesystems.base import is_local
+from zero2hf.filesystems.buckets.paths import in_bucket
 from zero2hf.filesystems.files import (
     PathLike,
     absolute,
@@ -235,7 +236,7 @@ def locate_source(path: PathLike, tag: str | None, notes: Notes) -> Location:
 
 def locate_also(path: str, main: Location) -> Path:
     """The folder under `path` that holds more ranks of `main`."""
-    if not is_local(path):
+    if not (is_local(path) or in_bucket(path)):
         return Path(path)
     folder = _folder_of(absolute(path))
     if location_at(folder):

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from zero2hf.errors import BusyError, CheckpointError
 from zero2hf.filesystems.files import children_of, exists, read_line
-from zero2hf.filesystems.local import is_writable, locked, make_folder, remove_if_empty, remove_tree, write_text
+from zero2hf.filesystems.local import is_writable, make_folder, remove_if_empty
+from zero2hf.filesystems.writes import locked, remove_tree, write_text
 from zero2hf.sweeps.options import SweepOptions
 from zero2hf.sweeps.step import Step
 
@@ -33,12 +34,12 @@ class Ledger:
         location = step.location
         is_beside_steps = step.run.is_relative_to(location.step_folder.parent)
         folder = (location.home if is_beside_steps else step.run) / FOLDER
-        if options.output and not is_writable(folder):  # someone else's run
+        if options.output and not is_writable(folder):  # someone else's run, or one that may be
             fixed_start = options.output.partition("{")[0]
             return Ledger(options.path_of(fixed_start + "_").parent / FOLDER)
         return Ledger(folder)
 
-    def claim(self, name: str) -> AbstractContextManager[None]:
+    def claim(self, name: str) -> AbstractContextManager[object]:
         make_folder(self.folder)
         lock = self.folder / f"{_digest(name)}.lock"
         return locked(lock, f"Another sweep has {name}, by the lock {lock}.")
