@@ -1,16 +1,12 @@
 """Every command gives from and to a bucket what it gives on a disk."""
 
-import json
-import os
 import shutil
 from pathlib import Path
 
 import pytest
 
 import zero2hf
-from tests.support import flip_bit, master_span, run_cli
-from tests.training_runs import RAW, statuses
-from zero2hf.filesystems import uploads
+from tests.training_runs import RAW
 
 
 def files_in(folder):
@@ -41,7 +37,9 @@ def test_a_conversion_gives_the_same_bits(case, bucket, out, name, options):
     zero2hf.convert(saved.checkpoint, out, **options)
     shutil.rmtree(saved.root)
 
-    options = {key: str(value).replace(root, url) if isinstance(value, Path) else value for key, value in options.items()}
+    options = {
+        key: str(value).replace(root, url) if isinstance(value, Path) else value for key, value in options.items()
+    }
     result = zero2hf.convert(f"{url}/checkpoint", bucket.url("out"), **options)
     assert str(result.model_dir or result.adapter_dir) == bucket.url("out")
     assert but_manifests(bucket.files("out")) == but_manifests(files_in(out))

@@ -77,7 +77,10 @@ class _Worker:
 
 
 def _failed(checkpoint_dir: PathLike, error: Exception) -> SweptStep:
-    result = SweptStep("failed", Path(os.path.abspath(checkpoint_dir)), error=str(error))
+    path = Path("a URL")  # one that is refused may hold a secret
+    with suppress(UsageError):
+        path = absolute(checkpoint_dir)
+    result = SweptStep("failed", path, error=str(error))
     Notes().warn(f"zero2hf: {result}")
     return result
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-from pathlib import Path
 from typing import Any
 
-from zero2hf.filesystems.files import exists, is_link, modified_ns
+from zero2hf.errors import Error
+from zero2hf.filesystems.files import absolute, exists, is_link, modified_ns
 from zero2hf.hooks.background import Callback
 
 _PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
@@ -23,8 +23,11 @@ def _kept_checkpoints(trainer: Any) -> dict[str, int]:
     for saver in trainer.checkpoint_callbacks:
         named = (getattr(saver, name, "") for name in ("best_model_path", "last_model_path"))
         for path in filter(None, (*getattr(saver, "best_k_models", ()), *named)):
-            if exists(Path(path)) and not is_link(Path(path)):
-                kept[path] = modified_ns(Path(path, "latest")) or modified_ns(Path(path))
+            try:
+                if exists(saved := absolute(path)) and not is_link(saved):
+                    kept[path] = modified_ns(saved / "latest") or modified_ns(saved)
+            except Error:  # nothing may raise into training, and submitting it reports why
+                kept[path] = 0
     return kept
 
 

@@ -43,7 +43,7 @@ class ConvertCallback(Callback, TrainerCallback):  # type: ignore[misc]
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.is_world_process_zero:
-            self._background.submit(Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"))
+            self._background.submit(Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}").absolute())
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.result = self._background.finish()
