@@ -63,14 +63,17 @@ class RowWise(LazyTensor):
     """`function(rows, which, *small)` applied to a large tensor in float32, some rows at a time.
 
     `rows` is a matrix with one row for each index of axis 0 in the slice `which`, and may be changed
-    in place. The `small` inputs arrive whole.
+    in place. The `small` inputs arrive whole, but of the first `by_row` it may use only the rows `which`.
+    A row's result must not depend on the rows beside it, and live resharding calls `function` on any device.
     """
 
-    __slots__ = ("_width", "function", "small", "source")
+    __slots__ = ("_width", "by_row", "function", "small", "source")
 
-    def __init__(self, source: LazyTensor, function: Callable[..., torch.Tensor], *small: LazyTensor) -> None:
+    def __init__(
+        self, source: LazyTensor, function: Callable[..., torch.Tensor], *small: LazyTensor, by_row: int = 0
+    ) -> None:
         super().__init__(FLOAT32, source.shape)
-        self.source, self.function, self.small = source, function, small
+        self.source, self.function, self.small, self.by_row = source, function, small, by_row
         self._width = math.prod(source.shape[1:])
 
     def _row_ranges(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
