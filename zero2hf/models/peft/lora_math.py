@@ -20,10 +20,19 @@ from zero2hf.tensors import (
 if TYPE_CHECKING:
     from torch import Tensor
 
+_FEWEST_ROWS = 8
+
 
 def _matrix(tensor: LazyTensor) -> LazyTensor:
     """A convolution's kernel is a matrix with one row for each output channel."""
     return reshape(tensor, (tensor.shape[0], math.prod(tensor.shape[1:])))
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """BLAS rounds differently for very few rows, which would make a row's bits depend on where a block ends."""
+    if len(left) >= _FEWEST_ROWS:
+        return left @ right
+    return (left.repeat(_FEWEST_ROWS, 1)[:_FEWEST_ROWS] @ right)[: len(left)]
 
 
 def add_update(weight: LazyTensor, a: LazyTensor, b: LazyTensor, scale: float, transposed: bool) -> LazyTensor:
@@ -35,9 +44,9 @@ def add_update(weight: LazyTensor, a: LazyTensor, b: LazyTensor, scale: float, t
         raise ValueError(f"factors of {b.shape} and {a.shape} do not make a weight of {weight.shape}")
 
     def add(rows: Tensor, which: slice, left: Tensor, right: Tensor) -> Tensor:
-        return rows.add_((left[which] @ right).mul_(scale))
+        return rows.add_(_product(left[which], right).mul_(scale))
 
-    return RowWise(weight, add, left, right)
+    return RowWise(weight, add, left, right, by_row=1)
 
 
 def add_expert_updates(weight: LazyTensor, a: LazyTensor, b: LazyTensor, scale: float, transposed: bool) -> LazyTensor:
