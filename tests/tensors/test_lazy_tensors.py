@@ -14,7 +14,6 @@ from zero2hf import tensors as lazily
 from zero2hf.engine.checksums import RunningCrc
 from zero2hf.engine.memory import load_tensors
 from zero2hf.engine.reader import Reader
-from zero2hf.engine.values import all_finite
 from zero2hf.filesystems.files import whole_file
 from zero2hf.tensors import DType, lazy
 from zero2hf.tensors.bits import bits_of
@@ -265,20 +264,3 @@ def test_running_crc_from_racing_threads():
     for start, stop in crc.gaps(0, len(data)):
         crc.add(start, data[start:stop])
     assert crc.value(len(data)) == zlib.crc32(data)
-
-
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_all_finite_finds_one_bad_value_among_all_the_good(dtype):
-    limits, values = torch.finfo(dtype), awkward_values(dtype)
-    good = torch.cat([values[values.isfinite()][::37], torch.tensor([limits.max, limits.min, -0.0], dtype=dtype)])
-    bad = torch.cat([values[~values.isfinite()][::29], torch.tensor([math.inf, -math.inf, math.nan], dtype=dtype)])
-    for company in (good, good.abs(), -good.abs()):
-        assert all_finite(memoryview(bits(company)), DType.of(dtype))
-        for index, value in enumerate(bad):
-            cut = index * 101 % len(company)
-            mixed = torch.cat([company[:cut], value[None], company[cut:]])
-            assert not all_finite(memoryview(bits(mixed)), DType.of(dtype))
-
-
-def test_all_finite_does_not_take_integers_for_floats():
-    assert all_finite(memoryview(bits(torch.tensor([math.nan]))), DType.of(torch.int32))

@@ -9,6 +9,7 @@ from typing import Any
 
 from zero2hf import __version__
 from zero2hf.options import RECORDS, declared
+from zero2hf.tensors import casts
 from zero2hf.text import flag_of
 
 _ADAPTER_OPTIONS = ("merge_lora", "adapter")
@@ -197,7 +198,7 @@ def parse(name: str | None, words: Sequence[str]) -> dict[str, Any]:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,  # an abbreviation would stop working when an option is added
     )
-    parser.add_argument("--version", action="version", version=f"zero2hf {__version__}")
+    parser.add_argument("--version", action="version", version=f"zero2hf {__version__} ({casts.implementation()})")
     command.add_arguments(parser)
     _add_shared_options(parser, "sweep" if name == "slurm" else name or "convert")
     if name != "slurm":

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from zero2hf.engine.reader import Reader
 from zero2hf.errors import CheckpointError
 from zero2hf.notes import Notes
-from zero2hf.tensors import DType, LazyTensor, Storage, Stored
+from zero2hf.tensors import LazyTensor, Storage, Stored
 from zero2hf.tensors.bits import bits_in
+from zero2hf.tensors.casts import all_finite
 from zero2hf.tensors.lazy import Cast
 from zero2hf.text import count, some
 
@@ -24,21 +25,6 @@ def block_bytes(tensor: LazyTensor, start: int, stop: int, reader: Reader) -> me
     return data
 
 
-def all_finite(data: memoryview, dtype: DType) -> bool:
-    """Whether there is no NaN or infinity.
-
-    As integers, the largest signed and unsigned values are the positive and negative extremes.
-    """
-    if dtype.infinity is None:
-        return True
-    import numpy
-
-    sign = 1 << (8 * dtype.itemsize - 1)
-    positive = int(numpy.frombuffer(data, f"<i{dtype.itemsize}").max())
-    negative = int(numpy.frombuffer(data, f"<u{dtype.itemsize}").max()) - sign
-    return max(positive, negative) < dtype.infinity
-
-
 @dataclass
 class FiniteCheck:
     """Refuses NaN and infinity in parameters, and values that a cast makes infinite."""
@@ -49,11 +35,23 @@ class FiniteCheck:
     may_be_narrowed: bool = False  # some values were cast by another process, so overflow looks like infinity
     _suspects: set[Storage] = field(default_factory=set)
 
+    def checked_bytes(self, name: str, tensor: LazyTensor, start: int, stop: int, reader: Reader) -> memoryview:
+        """`block_bytes`, examined."""
+        if not isinstance(tensor, Cast):
+            data = block_bytes(tensor, start, stop, reader)
+            self.examine(name, tensor, start, data, reader)
+            return data
+        data = reader.buffer("block", (stop - start) * tensor.dtype.itemsize)
+        if not tensor.fill_and_check(start, bits_in(data, tensor.dtype), reader):
+            self._judge(name, tensor, start, stop, reader)
+        return data
+
     def examine(self, name: str, tensor: LazyTensor, start: int, data: memoryview, reader: Reader) -> None:
-        if name in self.found or all_finite(data, tensor.dtype):
-            return
-        stop = start + len(data) // tensor.dtype.itemsize
-        if not (fault := self._diagnose(name, tensor, start, stop, reader)):
+        if not all_finite(data, tensor.dtype):
+            self._judge(name, tensor, start, start + len(data) // tensor.dtype.itemsize, reader)
+
+    def _judge(self, name: str, tensor: LazyTensor, start: int, stop: int, reader: Reader) -> None:
+        if name in self.found or not (fault := self._diagnose(name, tensor, start, stop, reader)):
             return
         self.found[name] = fault
         if not self.tolerate:

@@ -12,7 +12,7 @@ from zero2hf.engine.checksums import RunningCrc
 from zero2hf.engine.pool import load_torch, run_all
 from zero2hf.engine.progress import Advance
 from zero2hf.engine.reader import Reader
-from zero2hf.engine.values import FiniteCheck, block_bytes
+from zero2hf.engine.values import FiniteCheck
 from zero2hf.filesystems.local import create_file, descriptor_of, write_at
 from zero2hf.filesystems.write_back import WriteBack
 
@@ -57,13 +57,12 @@ class FileWriter:
 
     def write_block(self, block: Block) -> None:
         path, (name, tensor, offset) = self.placed[block.number]
-        data = block_bytes(tensor, block.start, block.stop, self.reader)
+        data = self.finite.checked_bytes(name, tensor, block.start, block.stop, self.reader)
         within = block.start * tensor.dtype.itemsize
         if crc := self._of_members.get((path, offset)):
             crc.add(within, data)
         self._write(path, [(offset + within, data)])
         self.advance(len(data))
-        self.finite.examine(name, tensor, block.start, data, self.reader)
 
     def _member_crc(self, path: Path, placement: Placement) -> int:
         known = known_crc(placement.tensor)

@@ -10,7 +10,7 @@ from zero2hf.engine.blocks import Block, for_each_block, storages_of
 from zero2hf.engine.pool import load_torch
 from zero2hf.engine.progress import progress
 from zero2hf.engine.reader import Reader
-from zero2hf.engine.values import FiniteCheck, block_bytes
+from zero2hf.engine.values import FiniteCheck
 from zero2hf.errors import CheckpointError
 from zero2hf.formats.base import Source
 from zero2hf.options import GeneralOptions
@@ -48,8 +48,7 @@ def _read_everything(
     def examine(block: Block) -> None:
         tensor = distinct[block.number]
         try:
-            data = block_bytes(tensor, block.start, block.stop, reader)
-            finite.examine(first_names[tensor], tensor, block.start, data, reader)
+            finite.checked_bytes(first_names[tensor], tensor, block.start, block.stop, reader)
         except CheckpointError as fault:
             failures.append(fault)
 

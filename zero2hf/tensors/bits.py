@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
-from zero2hf.tensors.dtypes import BFLOAT16, FLOAT32, DType
+from zero2hf.tensors.dtypes import DType
 
 if TYPE_CHECKING:
     import numpy
@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 Bits: TypeAlias = "NDArray[numpy.unsignedinteger]"  # flat and contiguous, one integer for each element
-_QUIET_NAN = 0x7FC0_0000
 
 
 def bits_in(data: memoryview, dtype: DType) -> Bits:
@@ -42,37 +41,3 @@ def as_strided(bits: Bits, shape: Sequence[int], strides: Sequence[int]) -> Bits
 
     steps = [stride * bits.itemsize if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
     return numpy.ndarray(shape, bits.dtype, bits.data, strides=steps)
-
-
-def _round_to_bfloat16(source: Bits, out: Bits) -> None:
-    import numpy
-
-    floats = source.view(numpy.float32)
-    if numpy.isnan(floats.max()):  # rounding its payload could make it zero or infinity
-        source[numpy.isnan(floats)] = _QUIET_NAN
-    source += 0x8000  # halves round up
-    numpy.copyto(out, source, casting="unsafe")
-    halves = numpy.flatnonzero(out == 0)
-    numpy.right_shift(source, 16, out=out, casting="unsafe")
-    out[halves] &= 0xFFFE  # and then down to even
-
-
-def _widen_bfloat16(source: Bits, out: Bits) -> None:
-    out[:] = source
-    out <<= 16
-
-
-# NumPy's own float16 is 25 times slower than torch's.
-_WITHOUT_TORCH = {(FLOAT32, BFLOAT16): _round_to_bfloat16, (BFLOAT16, FLOAT32): _widen_bfloat16}
-
-
-def converts_with_torch(source: DType, target: DType) -> bool:
-    return source != target and (source, target) not in _WITHOUT_TORCH
-
-
-def convert(source: Bits, source_dtype: DType, out: Bits, dtype: DType, has_torch: bool = False) -> None:
-    """What `Tensor.to` gives, but for the payloads of NaN. It may ruin `source`. Once imported, torch is faster."""
-    if not has_torch and (function := _WITHOUT_TORCH.get((source_dtype, dtype))):
-        function(source, out)
-    else:
-        as_tensor(out, dtype).copy_(as_tensor(source, source_dtype))

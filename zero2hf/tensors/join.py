@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from zero2hf.tensors.bits import Bits, as_strided, converts_with_torch
+from zero2hf.tensors.bits import Bits, as_strided
+from zero2hf.tensors.casts import converts_with_torch
 from zero2hf.tensors.dtypes import widest
 from zero2hf.tensors.lazy import Cast, LazyTensor, Loader, Read, cast
 from zero2hf.tensors.stored import Stored, Striped

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from zero2hf.tensors.bits import Bits, as_tensor, bits_in, bits_of, convert, converts_with_torch
+from zero2hf.tensors.bits import Bits, as_tensor, bits_in, bits_of
+from zero2hf.tensors.casts import convert, converts_with_torch
 from zero2hf.tensors.dtypes import DType
 
 if TYPE_CHECKING:
@@ -126,8 +127,12 @@ class Cast(LazyTensor):
         return self.source.reads(start, stop)
 
     def fill(self, start: int, out: Bits, loader: Loader) -> None:
+        self.fill_and_check(start, out, loader)
+
+    def fill_and_check(self, start: int, out: Bits, loader: Loader) -> bool:
+        """`fill`, which learns on the way whether all values are finite."""
         with self.source.borrowed(start, start + len(out), loader) as source:
-            convert(source, self.source.dtype, out, self.dtype, has_torch=self.needs_torch)
+            return convert(source, self.source.dtype, out, self.dtype)
 
 
 def cast(tensor: LazyTensor, dtype: DType) -> LazyTensor:

@@ -13,7 +13,8 @@ from zero2hf.containers.bundle import read_storage
 from zero2hf.engine.reader import BLOCK_BYTES, Reader
 from zero2hf.errors import CheckpointError
 from zero2hf.tensors import DType, LazyTensor, Read, SourceFile, Storage, Stored, Striped
-from zero2hf.tensors.bits import bits_in, convert
+from zero2hf.tensors.bits import bits_in
+from zero2hf.tensors.casts import convert
 from zero2hf.tensors.join import Join
 from zero2hf.tensors.lazy import Cast
 from zero2hf.tensors.view import View
@@ -125,7 +126,7 @@ class SharingReader(Reader, ABC):
         read = Read((self._storages[request.storage],), request.offset, request.nbytes)
         if request.narrowing:
             wide, narrow = request.narrowing
-            convert(bits_in(self.read(read), wide), wide, bits_in(out, narrow), narrow, has_torch=True)
+            convert(bits_in(self.read(read), wide), wide, bits_in(out, narrow), narrow)
         else:
             self.read(read, out)
 
@@ -148,7 +149,7 @@ class SharingReader(Reader, ABC):
         data = buffers[index][start : start + _narrowed(len(out), narrowing)]
         if narrowing:  # widening is exact, so rounding it again changes nothing
             wide, narrow = narrowing
-            convert(bits_in(data, narrow), narrow, bits_in(out, wide), wide, has_torch=True)
+            convert(bits_in(data, narrow), narrow, bits_in(out, wide), wide)
         else:
             out[:] = data
 

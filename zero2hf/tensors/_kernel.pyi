@@ -1,0 +1,6 @@
+from typing_extensions import Buffer
+
+INSTRUCTIONS: str
+
+def convert(source: Buffer, source_code: str, out: Buffer, code: str, /) -> bool: ...
+def all_finite(data: Buffer, code: str, /) -> bool: ...
