@@ -1,19 +1,20 @@
 """Writing may begin before transformers has confirmed the names. It must never change the outcome."""
 
 import math
-import os
 import shutil
+import sys
+import threading
+import time
 
-import psutil
 import pytest
 import torch
 
 import zero2hf
 from tests.support import assert_same, cast, edit_json, edit_torch_file, flip_bit, master_span, snapshot, tensors_in
 from zero2hf.containers.layout import FileLayout, Placement
-from zero2hf.engine.background_writer import BackgroundWriter
+from zero2hf.engine.writer import FileWriter
 from zero2hf.pipeline import head_start
-from zero2hf.tensors import BFLOAT16, Constant
+from zero2hf.tensors import BFLOAT16, BLOCK_ELEMENTS, Constant
 
 
 @pytest.fixture
@@ -29,9 +30,10 @@ def claimed(monkeypatch):
     monkeypatch.setattr(head_start, "WORTH_IT_BYTES", 0)
     monkeypatch.setattr(head_start, "import_is_pending", lambda: True)
     monkeypatch.setattr(head_start.HeadStart, "claim", counting)
-    before = psutil.Process().children()
+    before = sys.getswitchinterval()
     yield counts
-    assert psutil.Process().children() == before
+    assert sys.getswitchinterval() == pytest.approx(before, abs=2e-6)
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("zero2hf-head-start")]
 
 
 @pytest.mark.parametrize(
@@ -84,12 +86,11 @@ def test_nan_is_still_named(case, out, claimed):
     assert claimed == [0] and not out.exists()
 
 
-def test_the_writing_process_ends_with_its_parent(tmp_path):
-    """A parent that is killed says nothing, but its end of the pipe closes."""
-    large = Constant(BFLOAT16, (2**31,))
-    writing = BackgroundWriter({tmp_path / "file": FileLayout(large.nbytes, (), [Placement("x", large, 0)])}, 1)
-    try:
-        writing._process.stdin.close()
-        assert writing._process.wait(30) == os.EX_TEMPFAIL
-    finally:
-        writing.stop()
+def test_a_wrong_guess_is_abandoned_and_not_waited_for(tmp_path, monkeypatch):
+    large, blocks = Constant(BFLOAT16, (2**36,)), []
+    monkeypatch.setattr(FileWriter, "_write", lambda *_: (blocks.append(1), time.sleep(0.001)))
+    early = head_start.HeadStart(tmp_path, {"file": FileLayout(large.nbytes, (), [Placement("x", large, 0)])}, 1)
+    while not blocks:
+        time.sleep(0.001)
+    assert early.claim({}, print) == {}
+    assert len(blocks) < large.numel // BLOCK_ELEMENTS and not list(tmp_path.iterdir())

@@ -19,6 +19,7 @@ import zero2hf
 from zero2hf.cli import reports
 from zero2hf.cli.parser import COMMANDS, LISTING, parse
 from zero2hf.errors import BusyError, Error, UsageError
+from zero2hf.imports import declare_converter
 from zero2hf.notes import log
 from zero2hf.text import printable
 
@@ -155,6 +156,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def run_program() -> int:
     """`main` for a process of its own. Collecting garbage costs a third of the time that imports and exit take."""
+    declare_converter()
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     try:
         return main()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import resource
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -17,13 +18,17 @@ Result = TypeVar("Result")
 THREADS = 16  # however few the cores: storage is slow to answer, not to deliver
 _ROOM_FOR_ANY_STACKS = 16 * 2**30
 _POLL_SECONDS = 0.02
+_IDLE = 0.6  # with less than this share of the cores in use, threads are waiting for storage
 _torch: ModuleType | None = None  # not from `sys.modules`, where it appears while it is still being imported
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def busy_threads() -> int:
     """How many threads keep the cores busy while storage answers at once. More would only contend for the GIL."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return cpus + 2
+    return _cores() + 2
 
 
 def stacks_are_limited() -> bool:
@@ -55,12 +60,12 @@ def _torch_on_one_thread() -> Iterator[None]:
 
 
 def run_all(
-    work: Callable[[Task], None], tasks: Iterable[Task], threads: int, is_waiting: Callable[[], bool] = lambda: True
+    work: Callable[[Task], None], tasks: Iterable[Task], threads: int, is_waiting: Callable[[], bool] | None = None
 ) -> None:
     """Draw tasks lazily and stop at the first failure. No thread outlives the call, even on Ctrl-C.
 
-    An executor's `map` would create every task up front, and there may be millions. Threads beyond
-    `busy_threads` start only once `is_waiting` says that the work is waiting for storage.
+    An executor's `map` would create every task up front, and there may be millions. With `is_waiting`,
+    threads beyond `busy_threads` start only while it says that the work is waiting for storage.
     """
     pending = iter(tasks)
     lock, stop = threading.Lock(), threading.Event()
@@ -86,12 +91,21 @@ def run_all(
                 running -= 1
                 changed.notify_all()
 
-    at_once = busy_threads()
+    def wait_for_idle_cores(is_waiting: Callable[[], bool]) -> None:
+        """Reads also come late when they wait for a core or the GIL, and more threads would make that worse."""
+        while True:
+            used = time.process_time()
+            if stop.wait(_POLL_SECONDS) or (
+                is_waiting() and time.process_time() - used < _IDLE * _POLL_SECONDS * cores
+            ):
+                return
+
+    cores, at_once = _cores(), busy_threads()
     with _torch_on_one_thread():
         try:
             for started in range(threads):
-                while started >= at_once and not is_waiting() and not stop.wait(_POLL_SECONDS):
-                    pass
+                if started >= at_once and is_waiting:
+                    wait_for_idle_cores(is_waiting)
                 if not stop.is_set():
                     threading.Thread(target=drain, name="zero2hf").start()
             stop.wait()

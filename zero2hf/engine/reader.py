@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
@@ -34,6 +35,11 @@ class _Buffers(threading.local):
     def __init__(self) -> None:
         self.by_use: dict[str, memoryview] = {}
         self.prefetched: dict[Read, tuple[memoryview, int, int]] = {}  # data, row length, start in a row
+
+
+def _allocate(nbytes: int) -> memoryview:
+    """Fresh pages. Unlike a bytearray's, they are first touched without the GIL, and go back to the system at once."""
+    return memoryview(mmap.mmap(-1, max(nbytes, BLOCK_BYTES // 4), mmap.MAP_PRIVATE))
 
 
 def _change_in(file: SourceFile) -> CheckpointError | None:
@@ -97,7 +103,7 @@ class Reader:
         except IndexError:
             memory = memoryview(b"")
         if len(memory) < nbytes:
-            memory = memoryview(bytearray(nbytes))
+            memory = _allocate(nbytes)
         yield memory[:nbytes]
         self._spare.append(memory)
 
@@ -105,7 +111,7 @@ class Reader:
         """This thread's memory for one purpose, reused because fresh pages cost more than a read."""
         buffers = self._local.by_use
         if use not in buffers or len(buffers[use]) < nbytes:
-            buffers[use] = memoryview(bytearray(nbytes))
+            buffers[use] = _allocate(nbytes)
         return buffers[use][:nbytes]
 
     def read(self, read: Read, out: memoryview | None = None) -> memoryview:

@@ -25,6 +25,7 @@ from zero2hf.filesystems.files import exists
 from zero2hf.filesystems.local import keeping_its_age, move_folder, remove_if_empty
 from zero2hf.filesystems.writes import remove_tree
 from zero2hf.hooks.holding import Request, held_location
+from zero2hf.imports import declare_converter
 from zero2hf.notes import Notes, log
 from zero2hf.runs.steps import series_folder
 from zero2hf.sweeps.handle import CLAIM_POLL_SECONDS, StepHandler
@@ -147,6 +148,7 @@ def _listen(stream: BinaryIO, requests: _Requests, options: SweepOptions) -> Non
 def main() -> None:
     logging.basicConfig(format="zero2hf: %(message)s")
     log.setLevel(logging.INFO)
+    declare_converter()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that partial files are cleared away
     stream = open(os.dup(0), "rb")  # noqa: SIM115 - not sys.stdin, whose lock the interpreter needs in order to exit
     options, written = pickle.load(stream)

@@ -8,17 +8,23 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from queue import SimpleQueue
 
 from zero2hf.containers.layout import FileLayout
-from zero2hf.engine.background_writer import BackgroundWriter
 from zero2hf.engine.progress import Advance
+from zero2hf.engine.reader import Reader
+from zero2hf.engine.values import FiniteCheck
+from zero2hf.engine.writer import write_files
 from zero2hf.filesystems.local import move_into_place, remove_tree, uninterrupted
 from zero2hf.options import GeneralOptions
 from zero2hf.tensors import DType, LazyTensor
 from zero2hf.tensors.lazy import Cast
 
 WORTH_IT_BYTES = 100 * 10**6
+# Imports hold the GIL, and a block needs it several times. By default each time would be a wait of 5 ms.
+_SWITCH_INTERVAL = 1e-4
 
 
 def import_is_pending() -> bool:
@@ -41,28 +47,63 @@ def _same(guess: FileLayout | None, plan: FileLayout) -> bool:
     return guess is not None and outline(guess) == outline(plan)
 
 
+class _Abandoned(Exception):
+    pass
+
+
 class HeadStart:
+    """Writes `files` on other threads, with every check, and refuses all that is not finite."""
+
     def __init__(self, staging: Path, files: Mapping[str, FileLayout], threads: int) -> None:
+        import numpy  # noqa: F401 - torch imports it too, and two threads at once could see half of it
+
         self.nbytes = sum(layout.size for layout in files.values())
         self.staging, self._folder = staging, staging / "head-start"
         self._files = {name: layout for name, layout in files.items() if layout.placements}
-        self._writing = BackgroundWriter({self._folder / name: layout for name, layout in self._files.items()}, threads)
+        self._crcs: dict[Path, int] = {}
+        self._written: SimpleQueue[int | None] = SimpleQueue()  # the bytes of each block, and None at the end
+        self._is_wanted = True
+        self._switch_interval = sys.getswitchinterval()
+        sys.setswitchinterval(_SWITCH_INTERVAL)
+        self._executor = ThreadPoolExecutor(1, "zero2hf-head-start")
+        self._executor.submit(self._write, threads)
+
+    def _advance(self, nbytes: int) -> None:
+        if not self._is_wanted:
+            raise _Abandoned
+        self._written.put(nbytes)
+
+    def _write(self, threads: int) -> None:
+        """Whatever goes wrong here goes wrong again in the real pass, which knows how to say it."""
+        files = {self._folder / name: layout for name, layout in self._files.items()}
+        try:
+            with Reader(threads) as reader:
+                self._crcs = write_files(files, reader, FiniteCheck(), self._advance, checksum=True)
+        finally:
+            self._written.put(None)
 
     def claim(self, plan: Mapping[Path, FileLayout], advance: Advance) -> dict[Path, int]:
-        """Put into place those files of `plan` that were guessed right, and return their CRCs.
-
-        Whatever went wrong in writing them goes wrong again in the real pass, which knows how to say it.
-        """
+        """Put into place those files of `plan` that were guessed right, and return their CRCs."""
+        sys.setswitchinterval(self._switch_interval)
         targets = {name: self.staging / name for name in self._files}
-        is_right = all(path in plan and _same(self._files[name], plan[path]) for name, path in targets.items())
-        crcs = self._writing.finish(advance) if is_right else {}
-        claimed = {path: crcs[self._folder / name] for name, path in targets.items() if crcs}
+        claimed = {}
+        if all(path in plan and _same(self._files[name], plan[path]) for name, path in targets.items()):
+            total = 0
+            while (nbytes := self._written.get()) is not None:
+                advance(nbytes)
+                total += nbytes
+            if not self._crcs:
+                advance(-total)
+            claimed = {path: self._crcs[self._folder / name] for name, path in targets.items() if self._crcs}
         for path in claimed:
             move_into_place(self._folder / path.name, path)
         self.close()
         return claimed
 
     def close(self) -> None:
+        """Nothing more is written once this returns."""
         with uninterrupted():
-            self._writing.stop()
+            self._is_wanted = False
+            self._executor.shutdown()
+            sys.setswitchinterval(self._switch_interval)
             remove_tree(self._folder)

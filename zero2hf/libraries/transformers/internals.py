@@ -14,7 +14,11 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
 
+from zero2hf.imports import import_less
+
 __all__ = ["DispatchMode"]
+
+import_less()
 
 CONVERTS_ON_LOAD = int(transformers.__version__.partition(".")[0]) >= 5
 StateDict = dict[str, torch.Tensor]
