@@ -1,52 +1,89 @@
 """Spares a process that only converts the imports that running a model would need.
 
-transformers imports torch's compiler, its distributed tensors and SciPy along with any model, which is a third
-of the time and 70 MB. A model on the meta device uses none of them. tests/test_imports.py notices
-when a release of either library changes that.
+With any model, transformers brings in torch's compiler, symbolic shapes, distributed tensors and SciPy: 1,300
+modules and 100 MB. A model on the meta device needs a few trivial names of them, which stand-ins supply; asking
+for another imports the real module. Code may also count on what an import does on the side, so this is done only
+for the releases in `TRIED`. Before adding one, run `python -m scripts.lean_imports`.
 """
 
 from __future__ import annotations
 
+import builtins
 import importlib
+import re
 import sys
-from collections.abc import Callable
-from types import ModuleType
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+TRIED = {"torch": ("2.13.",), "transformers": ("5.27.",), "peft": ("0.22.",)}
+_UNTRIED_CODE = ("diffusers", "sentence_transformers", "transformers_modules")
+
 _is_converter = False
+_real_import = builtins.__import__
 
 
-def _unchanged(function: Any = None, *_: object, **__: object) -> Any:
+class _StandIn:
+    def __init__(self, module: str, **names: Any) -> None:
+        vars(self).update(names, __name__=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(importlib.import_module(vars(self)["__name__"]), name)
+
+
+def _until_called(module: str, name: str) -> _StandIn:
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        return getattr(importlib.import_module(module), name)(*arguments, **keywords)
+
+    return _StandIn(module, **{name: call})
+
+
+def _unchanged(function: Callable[..., Any] | None = None, *_: object, **__: object) -> Callable[..., Any]:
     """A decorator that tells the compiler something, where nothing is compiled."""
     return _unchanged if function is None else function
 
 
-def _on_first_call(module: str, name: str) -> Callable[..., Any]:
-    return lambda *arguments, **keywords: getattr(_import_really(module), name)(*arguments, **keywords)
+_COMPILER = _StandIn("torch._dynamo", disable=_unchanged, allow_in_graph=_unchanged, assume_constant_result=_unchanged)
+_HIGHER_ORDER = "torch._dynamo._trace_wrapped_higher_order_op"
+_SYMBOLIC = "torch.fx.experimental.symbolic_shapes"
+# Until that module is imported, every size is a plain number.
+_CONCRETE = _StandIn(
+    _SYMBOLIC,
+    **dict.fromkeys(("expect_true", "guard_or_false", "guard_or_true", "statically_known_true"), bool),
+    guarding_hint_or_throw=lambda size: size,
+    has_guarding_hint=lambda _: True,
+    sym_eq=lambda one, other: tuple(one) == tuple(other) if isinstance(one, (tuple, list)) else one == other,
+    is_nested_int=lambda _: False,
+    sym_and=lambda *conditions: all(conditions),
+    sym_or=lambda *conditions: any(conditions),
+)
+_META_KERNELS = r"torch(\._prims|\._prims_common|\._refs|\._meta_registrations)?"
+# For each module: which modules get a stand-in for it, and that.
+_STAND_INS = {
+    "torch._dynamo": (r"torch\.(_compile|compiler)", _StandIn("torch")),
+    _HIGHER_ORDER: (r"transformers\.masking_utils", _until_called(_HIGHER_ORDER, "TransformGetItemToIndex")),
+    _SYMBOLIC: (_META_KERNELS, _CONCRETE),
+    "sympy": (r"torch\._prims_common", _StandIn("sympy", Basic=type("Basic", (), {}))),
+    "scipy.optimize": (r"transformers\.loss\..*", _until_called("scipy.optimize", "linear_sum_assignment")),
+}
 
 
-class _StandIn(ModuleType):
-    """A module with a few names. Asking for any other imports the real one."""
-
-    def __getattr__(self, name: str) -> Any:
-        is_package = self.__name__ == "torch._dynamo"  # `from ... import` asks every module for `__path__`
-        if name.startswith("__") and not (name == "__path__" and is_package):
-            raise AttributeError(name)
-        return getattr(_import_really(self.__name__), name)
-
-
-def _import_really(module: str) -> ModuleType:
-    package = module.partition(".")[0]
-    for name, each in list(sys.modules.items()):
-        if isinstance(each, _StandIn) and name.partition(".")[0] == package:
-            del sys.modules[name]
-    return importlib.import_module(module)
-
-
-def _stand_in(module: str, **names: Any) -> None:
-    if module not in sys.modules:
-        sys.modules[module] = _StandIn(module)
-        vars(sys.modules[module]).update(names)
+def _import(
+    name: str,
+    globals: Mapping[str, object] | None = None,
+    locals: Mapping[str, object] | None = None,
+    fromlist: Sequence[str] | None = (),
+    level: int = 0,
+) -> Any:
+    importer = str(globals.get("__name__")) if globals else ""
+    if importer.startswith(_UNTRIED_CODE):
+        builtins.__import__ = _real_import
+        importlib.import_module("torch._dynamo")  # which imports the rest
+    elif name in _STAND_INS and name not in sys.modules:
+        importers, stand_in = _STAND_INS[name]
+        result = name if fromlist else name.partition(".")[0]  # `import a.b` gives `a`
+        if stand_in.__name__ == result and re.fullmatch(importers, importer):
+            return stand_in
+    return _real_import(name, globals, locals, fromlist, level)
 
 
 def declare_converter() -> None:
@@ -57,15 +94,17 @@ def declare_converter() -> None:
 
 def import_less() -> None:
     """Call this before transformers imports its first model."""
-    if not _is_converter or "transformers.modeling_utils" in sys.modules:
+    if not _is_converter or not sys.modules.keys().isdisjoint(("transformers.modeling_utils", *_UNTRIED_CODE)):
         return
-    import transformers.utils as utils
+    from importlib.metadata import distributions
 
+    if not all(each.version.startswith(TRIED[name]) for name in TRIED for each in distributions(name=name)):
+        return
+    import torch
+    from transformers import utils
+
+    importlib.import_module("torch.fx.experimental._config")  # meta kernels count on symbolic shapes to import it
+    vars(torch).setdefault("_dynamo", _COMPILER)  # importing the real one replaces it
+    builtins.__import__ = _import
     # As for a torch that was built without it.
     utils.is_torch_distributed_available = utils.import_utils.is_torch_distributed_available = lambda: False
-    _stand_in("torch._dynamo", disable=_unchanged, allow_in_graph=_unchanged, assume_constant_result=_unchanged)
-    for module, name in (
-        ("torch._dynamo._trace_wrapped_higher_order_op", "TransformGetItemToIndex"),
-        ("scipy.optimize", "linear_sum_assignment"),
-    ):
-        _stand_in(module, **{name: _on_first_call(module, name)})

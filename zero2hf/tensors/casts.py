@@ -7,6 +7,7 @@ torch's vector code for x86, everywhere.
 from __future__ import annotations
 
 from types import ModuleType
+from typing import Any
 
 from zero2hf.tensors.bits import Bits, as_tensor
 from zero2hf.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
@@ -64,7 +65,7 @@ def _convert_in_numpy(source: Bits, source_dtype: DType, out: Bits, dtype: DType
     with numpy.errstate(all="ignore"):
         if source_dtype == BFLOAT16:
             wide[:] = source
-            wide <<= 16
+            numpy.left_shift(wide, 16, out=wide)
         elif source_dtype == FLOAT16:
             wide.view(numpy.float32)[:] = source.view(numpy.float16)
             wide[_nans_in(wide)] |= 0x40_0000  # quiet
@@ -75,7 +76,7 @@ def _convert_in_numpy(source: Bits, source_dtype: DType, out: Bits, dtype: DType
             out.view(numpy.float16)[:] = wide.view(numpy.float32)
 
 
-def _nans_in(wide: Bits) -> Bits:
+def _nans_in(wide: Bits) -> Any:
     """Their indices. There seldom are any, and the maximum shows that soonest."""
     import numpy
 
