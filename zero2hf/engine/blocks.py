@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -79,6 +80,10 @@ def tasks_of(tensors: Sequence[LazyTensor]) -> Iterator[list[Block]]:
         yield task
 
 
+def _reads_of_task(tensors: Sequence[LazyTensor], task: list[Block]) -> Iterator[Read]:
+    return (read for number, start, stop in task for read in tensors[number].reads(start, stop))
+
+
 def run_task(
     task: list[Block],
     tensors: Sequence[LazyTensor],
@@ -88,7 +93,7 @@ def run_task(
 ) -> None:
     """Call `work` for each block of a task, after fetching their neighbouring reads as one."""
     mergeable = task if merge_reads and len(task) > 1 else []
-    reader.prefetch(read for number, start, stop in mergeable for read in tensors[number].reads(start, stop))
+    reader.prefetch(_reads_of_task(tensors, mergeable))
     for block in task:
         work(block)
 
@@ -96,4 +101,5 @@ def run_task(
 def for_each_block(tensors: Sequence[LazyTensor], reader: Reader, work: Callable[[Block], None]) -> None:
     """Call `work` on the reader's threads. The blocks do not depend on how many there are."""
     computes = any(tensor.needs_torch for tensor in tensors)
-    reader.run(lambda task: run_task(task, tensors, reader, work), tasks_of(tensors), computes)
+    reads = partial(_reads_of_task, tensors)
+    reader.run(lambda task: run_task(task, tensors, reader, work), tasks_of(tensors), computes, reads)

@@ -7,11 +7,12 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
 from zero2hf.containers.bundle import read_storage
 from zero2hf.engine.checksums import CrcRun, RunningCrc
+from zero2hf.engine.fetching import Fetcher
 from zero2hf.engine.pool import THREADS, Task, map_in_order, run_all, stacks_are_limited
 from zero2hf.engine.progress import Advance
 from zero2hf.errors import CheckpointError
@@ -60,6 +61,7 @@ class Reader:
         self.fans_out = True  # whether helper threads may call `_read_part` for some ranks of a read
         self._checksums = checksums
         self._descriptors = Descriptors()
+        self._fetcher = Fetcher(self._descriptors.read_into)
         self._crcs: dict[Storage, RunningCrc] = {}
         self._sound: set[Storage] = set()
         self._local = _Buffers()
@@ -88,12 +90,22 @@ class Reader:
         most = _READS_IN_FLIGHT if stacks_are_limited() else _MOST_HELPERS
         return ThreadPoolExecutor(max(1, min(most, self._descriptors.capacity)), "zero2hf-read")
 
-    def run(self, work: Callable[[Task], None], tasks: Iterable[Task], computes: bool = False) -> None:
+    def run(
+        self,
+        work: Callable[[Task], None],
+        tasks: Iterable[Task],
+        computes: bool = False,
+        reads_of: Callable[[Task], Iterable[Read]] = lambda task: (),
+    ) -> None:
         """Run tasks that read through this reader, on as many of its threads as the storage calls for.
 
         If they compute with torch, no thread is added just to wait, since each keeps some 20 MB of temporaries.
+        What `reads_of` foretells is fetched ahead from buckets.
         """
-        run_all(work, tasks, self.threads, lambda: not computes and self._descriptors.are_slow())
+        with closing(self._fetcher.ahead_of(tasks, reads_of)) as ahead:
+            run_all(
+                lambda held: work(held[0]), ahead, self.threads, lambda: not computes and self._descriptors.are_slow()
+            )
 
     @contextmanager
     def borrow(self, nbytes: int) -> Iterator[memoryview]:
@@ -150,7 +162,7 @@ class Reader:
             self._read_part(storage, offset, out[index * nbytes : (index + 1) * nbytes])
 
     def _read_part(self, storage: Storage, offset: int, out: memoryview) -> None:
-        read_storage(storage.file, storage, offset, out, self._descriptors.read_into)
+        read_storage(storage.file, storage, offset, out, self._fetcher.read_into)
         self._record(storage, offset, out)
 
     def _record(self, storage: Storage, offset: int, data: memoryview) -> None:
@@ -228,7 +240,7 @@ class Reader:
             except CheckpointError as error:
                 failed[read.storages[0]] = error
 
-        self.run(fill_gap, gaps())
+        self.run(fill_gap, gaps(), reads_of=lambda read: [read])
         threads = self.threads if self._descriptors.are_slow() else 1
         # First, since a file being rewritten fails its CRC too.
         yield from filter(None, map_in_order(_change_in, list(self._descriptors.seen), threads))

@@ -17,7 +17,8 @@ from zero2hf.engine.progress import Advance
 from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import FiniteCheck
 from zero2hf.engine.writer import write_files
-from zero2hf.filesystems.local import move_into_place, remove_tree, uninterrupted
+from zero2hf.filesystems.local import move_into_place, uninterrupted
+from zero2hf.filesystems.writes import remove_tree
 from zero2hf.options import GeneralOptions
 from zero2hf.tensors import DType, LazyTensor
 from zero2hf.tensors.lazy import Cast

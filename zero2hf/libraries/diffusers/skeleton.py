@@ -18,7 +18,7 @@ import torch
 
 from zero2hf.core.model import Document
 from zero2hf.errors import ModelError
-from zero2hf.filesystems.files import is_file
+from zero2hf.filesystems.files import importable, is_file
 from zero2hf.libraries.skeleton import Skeleton, subclasses
 from zero2hf.tensors import FLOAT32, DType, Shape
 
@@ -122,7 +122,9 @@ def _remote_class(reference: str, folders: Sequence[Path]) -> Any:
     module, _, name = reference.rpartition(".")
     folder = next((folder for folder in folders if is_file(folder / f"{module}.py")), folders[0])
     try:
-        return get_class_from_dynamic_module(str(folder), f"{module}.py", class_name=name, trust_remote_code=True)
+        return get_class_from_dynamic_module(
+            str(importable(folder)), f"{module}.py", class_name=name, trust_remote_code=True
+        )
     except Exception as error:
         raise ModelError(
             f"The code for {reference} cannot be loaded from {folder}: {error!r:.300}. "

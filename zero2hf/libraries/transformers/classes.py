@@ -11,7 +11,7 @@ import transformers
 
 from zero2hf.core.model import Document
 from zero2hf.errors import ModelError
-from zero2hf.filesystems.files import exists
+from zero2hf.filesystems.files import exists, importable
 from zero2hf.libraries.skeleton import Classes, subclasses
 from zero2hf.libraries.transformers import internals
 from zero2hf.libraries.transformers.skeleton import Skeleton
@@ -60,7 +60,7 @@ def _remote(auto_map: dict[str, str], name: str | None, folders: Sequence[Path])
         file = f"{reference.rpartition('.')[0]}.py"
         folder = next((folder for folder in folders if exists(folder / file)), folders[0])
         try:
-            return get_class_from_dynamic_module(reference, str(folder))
+            return get_class_from_dynamic_module(reference, str(importable(folder)))
         except Exception as error:
             raise ModelError(
                 f"The code for {reference} cannot be loaded from {folder}: {error!r}. "
