@@ -13,9 +13,10 @@ from pathlib import Path
 
 from zero2hf import imports
 
+ADAPTED = ("llama", "t5")  # importing PEFT ends the sparing, so a few show as much as all
+
 
 def describe(model_type: str) -> dict[str, object]:
-    import peft
     import torch
     import transformers
 
@@ -35,9 +36,12 @@ def describe(model_type: str) -> dict[str, object]:
             saved = skeleton.save(tensors, (), only=False)
             found["saved"] = {name: [each.shape, str(saved.dtypes[name])] for name, each in saved.values.items()}
             found["loaded"] = {name: each.shape for name, each in skeleton.load(saved.values).items()}
-            with torch.device("meta"):
-                settings = peft.LoraConfig(target_modules="all-linear", use_dora=len(model_type) % 2 == 0)
-                found["adapter"] = list(peft.get_peft_model(skeleton.model, settings).state_dict())
+            if model_type in ADAPTED:
+                import peft
+
+                with torch.device("meta"):
+                    settings = peft.LoraConfig(target_modules="all-linear")
+                    found["adapter"] = list(peft.get_peft_model(skeleton.model, settings).state_dict())
     except Exception as error:
         found["error"] = repr(error)[:300]
     return found
@@ -46,8 +50,8 @@ def describe(model_type: str) -> dict[str, object]:
 def describe_all(model_types: list[str]) -> None:
     """Each in a fork of its own, since what one has to import would help the next."""
     from zero2hf.libraries.transformers import internals  # noqa: F401, I001 - first, as in a conversion
-    import peft  # noqa: F401
     import transformers
+    import transformers.modeling_utils
 
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
         model_types = model_types or list(transformers.CONFIG_MAPPING.keys())

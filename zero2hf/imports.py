@@ -3,7 +3,8 @@
 With any model, transformers brings in torch's compiler, symbolic shapes, distributed tensors and SciPy: 1,300
 modules and 100 MB. A model on the meta device needs a few trivial names of them, which stand-ins supply; asking
 for another imports the real module. Code may also count on what an import does on the side, so this is done only
-for the releases in `TRIED`. Before adding one, run `python -m scripts.lean_imports`.
+for the releases in `TRIED`, and ends when another library is imported. Before adding a release,
+run `python -m scripts.lean_imports`.
 """
 
 from __future__ import annotations
@@ -15,8 +16,8 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-TRIED = {"torch": ("2.13.",), "transformers": ("5.27.",), "peft": ("0.22.",)}
-_UNTRIED_CODE = ("diffusers", "sentence_transformers", "transformers_modules")
+TRIED = {"torch": ("2.13.",), "transformers": ("5.27.",)}
+_UNTRIED_CODE = ("peft", "diffusers", "sentence_transformers", "transformers_modules")
 
 _is_converter = False
 _real_import = builtins.__import__
@@ -48,7 +49,9 @@ _SYMBOLIC = "torch.fx.experimental.symbolic_shapes"
 # Until that module is imported, every size is a plain number.
 _CONCRETE = _StandIn(
     _SYMBOLIC,
-    **dict.fromkeys(("expect_true", "guard_or_false", "guard_or_true", "statically_known_true"), bool),
+    **dict.fromkeys(
+        ("expect_true", "guard_or_false", "guard_or_true", "guard_size_oblivious", "statically_known_true"), bool
+    ),
     guarding_hint_or_throw=lambda size: size,
     has_guarding_hint=lambda _: True,
     sym_eq=lambda one, other: tuple(one) == tuple(other) if isinstance(one, (tuple, list)) else one == other,

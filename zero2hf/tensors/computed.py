@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from zero2hf.tensors import lazy
-from zero2hf.tensors.bits import Bits, as_tensor
+from zero2hf.tensors.bits import Bits, as_tensor, bits_in
 from zero2hf.tensors.dtypes import FLOAT32, DType
 from zero2hf.tensors.lazy import LazyTensor, Loader, Read
 
@@ -88,12 +88,23 @@ class RowWise(LazyTensor):
 
     def fill(self, start: int, out: Bits, loader: Loader) -> None:
         small = [loader.whole(tensor).float() for tensor in self.small]
-        stop, width, values = start + len(out), self._width, as_tensor(out, FLOAT32)
+        source = self.source if self.source.dtype == FLOAT32 else lazy.Cast(self.source, FLOAT32)
+        stop, width = start + len(out), self._width
+
+        def compute(first: int, last: int, bits: Bits) -> None:
+            source.fill(first * width, bits, loader)
+            rows = as_tensor(bits, FLOAT32).view(-1, width)
+            if (result := self.function(rows, slice(first, last), *small)) is not rows:
+                rows.copy_(result)
+
         for first, last in self._row_ranges(start, stop):
-            rows = self.source.load(first * width, last * width, loader, FLOAT32.as_torch)
-            result = self.function(rows.view(-1, width), slice(first, last), *small).view(-1)
-            low, high = max(start, first * width), min(stop, last * width)
-            values[low - start : high - start].copy_(result[low - first * width : high - first * width])
+            low, high = first * width, last * width
+            if start <= low and high <= stop:
+                compute(first, last, out[low - start : high - start])
+                continue
+            with loader.borrow((high - low) * FLOAT32.itemsize) as memory:  # the span ends within a row
+                compute(first, last, rows := bits_in(memory, FLOAT32))
+                out[max(low - start, 0) : high - start] = rows[max(start - low, 0) : stop - low]
 
 
 class ColumnNorms(LazyTensor):
