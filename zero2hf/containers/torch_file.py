@@ -52,6 +52,10 @@ class TorchFile:
         """Whether its directory was left unread. `storages` and `records` then read it at their first use."""
         return isinstance(self.storages, _LazyMembers)
 
+    def list_storages(self) -> Mapping[str, Storage]:
+        """`storages`, without keeping a directory that was left unread."""
+        return _sort_members(self.file, self.saved_as or "", self.extents())[0] if self.is_lazy else self.storages
+
     def extents(self, templates: Templates | None = None) -> dict[str, Extent]:
         """Where its members lie, by their names inside the top folder. None of that is kept.
 
@@ -96,13 +100,13 @@ def read_torch_file(path: Path, cache: PickleCache | None = None, lazily: bool =
         raise ValueError("it was not written by torch.save" if start else "it is empty")
 
 
-def _is_class_source(value: Persistent) -> bool:
+def is_class_source(value: Persistent) -> bool:
     """Whether it refers to an `nn.Module` class's source code, as the format before zip does."""
     return isinstance(value.identifier, tuple) and value.identifier[:1] == ("module",)
 
 
 def persistent_ids(root: Any) -> Iterator[Persistent]:
-    return (value for value in walk(root) if isinstance(value, Persistent) and not _is_class_source(value))
+    return (value for value in walk(root) if isinstance(value, Persistent) and not is_class_source(value))
 
 
 def _little_endian(source: ReadAhead, members: Directory) -> Directory:

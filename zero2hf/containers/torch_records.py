@@ -97,11 +97,11 @@ def as_tensor(value: Any) -> TensorRecord:
     return TensorRecord(key, dtype, as_int(offset), as_shape(shape), steps)
 
 
-def describe_tensor(key: str, dtype: DType, shape: Shape) -> Instance:
-    """The record of a contiguous tensor that fills the storage `key`."""
-    numel = math.prod(shape)
+def describe_tensor(key: str, dtype: DType, shape: Shape, offset: int = 0, within: int | None = None) -> Instance:
+    """The record of a contiguous tensor in the storage `key`, which has `within` elements or else just its own."""
+    numel = math.prod(shape) if within is None else within
     hooks = Instance(Global("collections", "OrderedDict"), ())
-    layout = (0, shape, contiguous_strides(shape), False, hooks)
+    layout = (offset, shape, contiguous_strides(shape), False, hooks)
     if dtype.storage_class:
         storage = Persistent(("storage", Global("torch", dtype.storage_class), key, "cpu", numel))
         return Instance(Global("torch._utils", "_rebuild_tensor_v2"), (storage, *layout))

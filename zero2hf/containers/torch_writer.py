@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Mapping, Sequence
+from functools import reduce
+from itertools import accumulate
 from typing import Any
 
 from zlib_ng import zlib_ng
@@ -50,24 +52,29 @@ def _end_records(count: int, at: int, nbytes: int) -> bytes:
 
 def zip_layout(folder: str, root: Any, storages: Mapping[str, tuple[str, LazyTensor]]) -> FileLayout:
     """A torch zip of the records under `root`. `storages` gives each key a name for errors, and its content."""
-    members: dict[str, bytes | tuple[str, LazyTensor]] = {
-        "data.pkl": pickler.dumps(root),
-        "byteorder": b"little",
-    }
+    return pickled_zip_layout(folder, [pickler.dumps(root)], storages)
+
+
+def pickled_zip_layout(folder: str, parts: list[bytes], storages: Mapping[str, tuple[str, LazyTensor]]) -> FileLayout:
+    """The same, of a pickle in `parts`. They are not copied, so that many files can share one."""
+    members: dict[str, list[bytes] | tuple[str, LazyTensor]] = {"data.pkl": parts, "byteorder": [b"little"]}
     members |= {f"data/{key}": content for key, content in storages.items()}
-    members["version"] = b"3\n"
+    members["version"] = [b"3\n"]
 
     entries: list[tuple[bytes, int, int, int | None]] = []
-    pieces, placements, end = [], [], 0
+    pieces: list[Piece] = []
+    placements, end = [], 0
     for inner, content in members.items():
         name = f"{folder}/{inner}".encode()
-        nbytes = len(content) if isinstance(content, bytes) else content[1].nbytes
+        nbytes = sum(map(len, content)) if isinstance(content, list) else content[1].nbytes
         offset = end + len(_local_header(name, end, nbytes, 0))
-        if isinstance(content, bytes):
-            pieces.append((offset, content))
+        crc = None
+        if isinstance(content, list):
+            pieces += zip(accumulate(map(len, content), initial=offset), content, strict=False)
+            crc = reduce(lambda before, part: zlib_ng.crc32(part, before), content, 0)
         else:
             placements.append(Placement(*content, offset))
-        entries.append((name, end, nbytes, zlib_ng.crc32(content) if isinstance(content, bytes) else None))
+        entries.append((name, end, nbytes, crc))
         end = offset + nbytes
 
     def closing(crcs: Sequence[int]) -> list[Piece]:

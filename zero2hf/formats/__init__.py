@@ -26,6 +26,7 @@ LAYOUT_TARGETS = {
     "torch": "zero2hf.formats.megatron.target:MegatronTarget",
     "modelscope": "zero2hf.formats.megatron.target:ModelScopeTarget",
     "vllm": "zero2hf.formats.vllm.target:VllmTarget",
+    "zero": "zero2hf.formats.deepspeed.write.target:ZeroTarget",
 }
 TARGETS = {
     "convert": "zero2hf.formats.huggingface.target:HuggingFaceTarget",

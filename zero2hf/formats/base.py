@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from zero2hf.core.checkpoint import Checkpoint, Role
 from zero2hf.core.location import Location, Trainer
@@ -33,6 +33,14 @@ from zero2hf.text import some
 
 Saved = TypeVar("Saved", bound=Checkpoint)
 Named = dict[str, LazyTensor]
+
+
+class TrainingState(NamedTuple):
+    """What resuming takes from a step besides its weights, by names that are the same at every layout."""
+
+    tensors: Named
+    settings: dict[str, str]  # a text that is equal where they are
+    files: dict[str, Path]
 
 
 def declared_class(config: Path | None) -> str | None:
@@ -134,6 +142,10 @@ class Source(ABC, Generic[Saved]):
     def holds_optimizer(self) -> bool:
         """Whether training can resume its optimizer from it."""
         return False
+
+    def training_state(self) -> TrainingState | None:
+        """For comparing it with another save of its format. `None` if it holds none, or none that can be told."""
+        return None
 
     def shared_folders(self) -> list[Path]:
         """The folders that other nodes may hold more ranks of, under `--distributed`."""

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from zero2hf.core.location import Location
-from zero2hf.engine.compare import compare
+from zero2hf.engine.compare import compare, same_values
 from zero2hf.engine.progress import progress
 from zero2hf.engine.reader import Reader
 from zero2hf.errors import Faults
-from zero2hf.filesystems.files import is_file
-from zero2hf.formats.base import Source
+from zero2hf.filesystems.files import is_file, whole_file
+from zero2hf.formats.base import Named, Source
 from zero2hf.notes import Notes
 from zero2hf.options import GeneralOptions, Options
 from zero2hf.pipeline.check import Tally, storages_to_check
@@ -21,7 +21,7 @@ from zero2hf.pipeline.deletion import final_models, losses
 from zero2hf.pipeline.load import open_source
 from zero2hf.pipeline.pairing import Pairing
 from zero2hf.runs.locate import export_at
-from zero2hf.tensors import Storage, cast
+from zero2hf.tensors import Storage, Stored, cast
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,32 @@ class Comparison:
             source.model_options = options.model
         return source
 
+    def _training_states(self, first: Source[Any], second: Source[Any]) -> tuple[Named, Named]:
+        """The optimizers' tensors, if both saves have them. What else differs for resuming goes to `faults`."""
+        ours, theirs = (each.training_state() if type(first) is type(second) else None for each in (first, second))
+        if not (ours and theirs):
+            if ours or theirs:
+                lacking = (second if ours else first).location.tag
+                self.notes.remark(f"Only the weights are compared: {lacking} has no optimizer state to compare.")
+            return {}, {}
+        for what in dict.fromkeys([*ours.settings, *theirs.settings]):
+            if ours.settings.get(what) != theirs.settings.get(what):
+                self.faults.add([f"The two differ in {what}."])
+        for name, path in ours.files.items():
+            if name not in theirs.files:
+                self.faults.add([f"{second.location.step_folder} lacks {name}, which goes with the checkpoint."])
+            elif not same_values(*(Stored.of_bytes(whole_file(each)) for each in (path, theirs.files[name]))):
+                self.faults.add([f"The two differ in {name}."])
+        return ours.tensors, theirs.tensors
+
     def differences(
         self, first: Source[Any], second: Source[Any], storages: list[Storage], is_for_deletion: bool
     ) -> list[Difference]:
         """The tensors that differ. The same pass checks `storages` against their CRCs."""
         ours, theirs = Pairing(self.faults, self.notes, is_for_deletion).pair(first, second)
+        if is_for_deletion:
+            moments = self._training_states(first, second)
+            ours, theirs = ours | moments[0], theirs | moments[1]
         found = [Difference(name, "is only in the first") for name in ours if name not in theirs]
         found += [Difference(name, "is only in the second") for name in theirs if name not in ours]
         pairs = {}

@@ -9,7 +9,7 @@ from __future__ import annotations
 import pickle
 import re
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 from typing import Any
 
@@ -17,16 +17,20 @@ from zero2hf.containers.pickles.records import Global, Instance, Persistent
 
 _BATCH = 1000
 _SETS = {f"{module}.{name}" for module in ("builtins", "__builtin__") for name in ("set", "frozenset")}
+_START = pickle.PROTO + b"\x02"
+
+Respell = Callable[[Persistent], Any]  # gives what to write in place of a reference
 
 
 class _Writer:
-    def __init__(self) -> None:
-        self.out = bytearray(pickle.PROTO + b"\x02")
+    def __init__(self, respell: Respell = lambda reference: reference, first_index: int = 0) -> None:
+        self.out, self.respell, self.first_index = bytearray(), respell, first_index
         self.memo: dict[int, tuple[int, Any]] = {}  # holds each value, so that its id is not reused
 
     def remember(self, value: Any) -> None:
-        self.out += pickle.LONG_BINPUT + struct.pack("<I", len(self.memo))
-        self.memo[id(value)] = len(self.memo), value
+        index = self.first_index + len(self.memo)
+        self.out += pickle.LONG_BINPUT + struct.pack("<I", index)
+        self.memo[id(value)] = index, value
 
     def recall(self, value: Any) -> None:
         self.out += pickle.LONG_BINGET + struct.pack("<I", self.memo[id(value)][0])
@@ -80,8 +84,9 @@ class _Writer:
         elif isinstance(value, tuple):
             self.marked(value, pickle.TUPLE)
         elif isinstance(value, Persistent):
-            self.write(value.identifier)
-            self.out += pickle.BINPERSID
+            is_reference = isinstance(respelled := self.respell(value), Persistent)
+            self.write(respelled.identifier if is_reference else respelled)
+            self.out += pickle.BINPERSID * is_reference
         elif isinstance(value, Global):
             self.name(value)
         elif isinstance(value, bytes):
@@ -126,4 +131,21 @@ class _Writer:
 def dumps(root: Any) -> bytes:
     writer = _Writer()
     writer.write(root)
-    return bytes(writer.out + pickle.STOP)
+    return _START + writer.out + pickle.STOP
+
+
+class DictStart:
+    """The beginning of a dictionary's pickle, in `data`, for all those that have the same first entries."""
+
+    def __init__(self, entries: Mapping[Any, Any], respell: Respell) -> None:
+        writer = _Writer(respell)
+        writer.write({})
+        writer.marked((part for item in entries.items() for part in item), b"")
+        self.data, self._memo_length = _START + writer.out, len(writer.memo)
+
+    def rest(self, entries: Mapping[Any, Any], respell: Respell) -> bytes:
+        writer = _Writer(respell, self._memo_length)
+        for key, value in entries.items():
+            writer.write(key)
+            writer.write(value)
+        return bytes(writer.out + pickle.SETITEMS + pickle.STOP)

@@ -19,7 +19,7 @@ from zero2hf.engine.blocks import storages_of
 from zero2hf.engine.pool import map_in_order
 from zero2hf.errors import CheckpointError, Faults
 from zero2hf.filesystems.files import modified_ns, whole_file
-from zero2hf.formats.base import Source
+from zero2hf.formats.base import Named, Source, TrainingState
 from zero2hf.formats.deepspeed.read.moments import bytes_by_use, files_below, is_moment_file, without_moments
 from zero2hf.formats.deepspeed.read.rank_files import FileKind, RankFiles, Slot, is_tag_folder, rank_file_kind
 from zero2hf.formats.deepspeed.read.rank_set import RankSet, open_rank_set
@@ -27,6 +27,7 @@ from zero2hf.formats.deepspeed.read.reader import DeepSpeedCheckpoint, DeepSpeed
 from zero2hf.formats.deepspeed.read.states import ModelState
 from zero2hf.models.build import ModelBuilder
 from zero2hf.models.hints import Hints, read_hints
+from zero2hf.models.training_names import clean_names
 from zero2hf.options import ModelOptions
 from zero2hf.tensors import SourceFile, Storage
 from zero2hf.text import count
@@ -152,6 +153,24 @@ class DeepSpeedSource(Source[DeepSpeedCheckpoint]):
         optimizers = [file for slot, file in self.ranks.files.items() if slot.kind is FileKind.OPTIMIZER]
         in_files = bool(optimizers) and all(without_moments(file) is not None for file in optimizers)
         return in_files or any(map(is_moment_file, files_below(self.location.tag)))
+
+    def training_state(self) -> TrainingState | None:
+        from zero2hf.formats.deepspeed.read.optimizer import NotDivisible  # only `verify` needs these
+        from zero2hf.formats.deepspeed.training_state import read_training_state
+
+        if self.ranks.has_optimizers and self.reader.first.groups and self.holds_optimizer():
+            with suppress(NotDivisible):
+                return read_training_state(self.ranks, self.location)
+        return None
+
+    def native_pair(self, other: Source[DeepSpeedCheckpoint]) -> tuple[Named, Named]:
+        """Excluding frozen weights leaves the second name of a tied one, and below stage 3 with its values."""
+        ours, theirs = super().native_pair(other)
+        for named, checkpoint in ((ours, other.checkpoint), (theirs, self.checkpoint)):
+            for name, weight in clean_names(checkpoint.weights).items():
+                if checkpoint.frozen_excluded and weight.tensor is None:
+                    named.pop(name, None)
+        return ours, theirs
 
     def to_model(self, options: ModelOptions) -> Model:
         """Where masters are lacking, the 16-bit copy stands in only if rounding them would give just that."""

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from zero2hf.containers.layout import FileLayout, Placement
+from zero2hf.containers.layout import FileLayout
 from zero2hf.containers.torch_file import TorchFile
 from zero2hf.containers.torch_writer import legacy_layout, zip_layout
-from zero2hf.core.location import DEFAULT_OUTPUT, Location
+from zero2hf.core.location import Location
 from zero2hf.core.model import Model
 from zero2hf.core.plan import Folder, Plan
 from zero2hf.core.results import Stripping
@@ -19,24 +18,20 @@ from zero2hf.engine.blocks import storages_of
 from zero2hf.errors import CheckpointError, UsageError
 from zero2hf.filesystems.files import (
     blaming,
-    children_of,
-    files_in,
     is_dir,
     is_file,
     is_plain_name,
     read_line,
     real_path,
     source_file,
-    whole_file,
 )
 from zero2hf.formats.base import Target
+from zero2hf.formats.deepspeed import step_files
 from zero2hf.formats.deepspeed.read.moments import files_below, is_moment_file, storage_keys, without_moments
-from zero2hf.formats.deepspeed.read.rank_files import FileKind, is_tag_folder, rank_file_kind
+from zero2hf.formats.deepspeed.read.rank_files import FileKind
 from zero2hf.formats.deepspeed.read.rank_set import RankSet
 from zero2hf.formats.deepspeed.source import DeepSpeedSource
-from zero2hf.tensors import Storage, Stored
-
-_POINTER = "latest"
+from zero2hf.tensors import Stored
 
 
 def stripped_layout(file: TorchFile) -> FileLayout | None:
@@ -50,41 +45,14 @@ def stripped_layout(file: TorchFile) -> FileLayout | None:
         return zip_layout(file.saved_as, root, {key: (key, content) for key, (_, content) in kept.items()})
 
 
-def _copy_layout(file: TorchFile) -> FileLayout:
-    """The file as it is, cut at its storages so that their CRCs are checked on the way."""
-    storages, end = [], 0
-    for storage in sorted(file.storages.values(), key=lambda storage: storage.offset):
-        if storage.nbytes and storage.offset >= end:
-            storages += [Storage(file.file, "a header", end, storage.offset - end), storage]
-            end = storage.offset + storage.nbytes
-    storages.append(Storage(file.file, "its directory", end, file.file.size - end))
-    return FileLayout(file.file.size, (), [Placement(s.name, Stored.of_bytes(s), s.offset) for s in storages])
-
-
 def swapped_moments(save: RankSet) -> list[Path]:
     return [path for folder in save.listing.folders for path in files_below(folder) if is_moment_file(path)]
-
-
-def _whole_copy(path: Path) -> FileLayout:
-    content = whole_file(path)
-    return FileLayout(content.nbytes, (), [Placement(path.name, Stored.of_bytes(content), 0)])
-
-
-def _other_files(location: Location, output: Path) -> list[Path]:
-    """Everything of the step. An export inside it is no part of it, and neither is another save."""
-    if location.trainer.levels_up:
-        own = {location.tag.name, *location.siblings}
-        others = [path for path in children_of(location.tag.parent) if path.name not in own and is_tag_folder(path)]
-        skip = [real_path(path) for path in (output, location.step_folder / DEFAULT_OUTPUT, *others)]
-        return list(files_in(location.step_folder, skip))
-    beside = [path for path in children_of(location.tag.parent) if path.suffix not in (".pth", ".ckpt")]  # steps
-    return [*filter(is_file, beside), *files_in(location.tag, [real_path(output)])]
 
 
 class StripTarget(Target[Stripping]):
     """Without an `output`, it strips in place."""
 
-    signs = (_POINTER,)
+    signs = (step_files.POINTER,)
     is_exclusive = False
     compares_copies = False
 
@@ -135,34 +103,24 @@ class StripTarget(Target[Stripping]):
     def _copy(
         self, output: Path, saves: Mapping[Path, RankSet], stripped: Mapping[TorchFile, FileLayout], swapped: list[Path]
     ) -> Folder:
-        """The copy of the step, in an order in which no loader meets half of it."""
         location = self.source.location
-        root = location.step_folder if location.trainer.levels_up else location.tag.parent
-        tags = [tag.relative_to(root) for tag in saves]
-        inputs = {real_path(file.path).parent for save in saves.values() for file in save.files.values()}
-        inputs |= {real_path(folder) for save in saves.values() for folder in save.listing.folders}
-        if inputs & {real_path(output / tag) for tag in (*tags, Path())}:
+        if step_files.is_the_source(output, location, saves):
             raise UsageError(f"{output} is the checkpoint itself. Use --in-place, or choose another folder.")
 
-        others = {str(path.relative_to(root)): path for path in _other_files(location, output)}
-        masters: dict[str, FileLayout] = {}
-        entries: dict[str, FileLayout] = {}
+        tags = [tag.relative_to(step_files.root_of(location)) for tag in saves]
+        others = step_files.step_files(location, [output, *step_files.other_saves(location)])
+        ranks: dict[str, FileLayout] = {}
         for tag, save in zip(tags, saves.values(), strict=True):
             for folder in save.listing.folders[1:]:
                 others |= {str(tag / path.relative_to(folder)): path for path in files_below(folder)}
-            for slot, file in save.files.items():
-                # Without the masters, the model files would pass for a save that has only 16-bit weights.
-                ranks = masters if slot.kind is FileKind.OPTIMIZER else entries
-                ranks[str(tag / file.path.name)] = stripped.get(file) or _copy_layout(file)
-        copied = {
-            name: _whole_copy(path)
-            for name, path in others.items()
-            if name not in masters and name not in entries and path not in swapped
-        }
+            for file in save.files.values():
+                ranks[str(tag / file.path.name)] = stripped.get(file) or step_files.checked_copy(file)
+        unchanged = {name: path for name, path in others.items() if name not in ranks and path not in swapped}
+        copied = step_files.with_pointer(
+            location, {name: step_files.whole_copy(path) for name, path in unchanged.items()}
+        )
 
-        pointer = str(location.tag.parent.relative_to(root) / _POINTER)
-        if not location.siblings:
-            copied[pointer] = FileLayout.of_bytes(os.fsencode(location.tag.name))
+        pointer = step_files.pointer_of(location)
         named = read_line(output / pointer) if is_file(output / pointer) else ""
         if (
             is_plain_name(named)
@@ -170,13 +128,4 @@ class StripTarget(Target[Stripping]):
             and is_dir((output / pointer).parent / named)
         ):
             copied.pop(pointer, None)  # it names another save, which training resumes from
-        entries |= {name: copied.pop(name) for name in (pointer, location.trainer.finished) if name and name in copied}
-
-        def stale() -> list[str]:
-            ranks = [path for tag in tags for path in children_of(output / tag) if rank_file_kind(path.name)]
-            ranks.sort(key=lambda path: rank_file_kind(path.name) is FileKind.OPTIMIZER)
-            return [str(path.relative_to(output)) for path in ranks]
-
-        return Folder(
-            output, copied | masters | entries, list(entries), stale, is_expendable=lambda name: name == pointer
-        )
+        return step_files.copy_of_step(location, output, ranks, copied, expendable=[pointer])

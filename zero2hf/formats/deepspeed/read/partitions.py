@@ -33,6 +33,11 @@ def _flat(tensor: LazyTensor) -> LazyTensor:
     return reshape(tensor, (tensor.numel,))
 
 
+def even_share(total: int, ranks: int) -> int:
+    """The length of each rank's flat tensor at stages 1 and 2, with its padding."""
+    return 2 * _ceil_div(total, 2 * ranks)
+
+
 def split_end_to_end(
     flats: Sequence[LazyTensor], shapes: Mapping[str, Shape], paddings: Sequence[int] = ()
 ) -> Iterator[tuple[str, list[RankSlice]]]:
@@ -40,7 +45,7 @@ def split_end_to_end(
     sizes = [math.prod(shape) for shape in shapes.values()]
     paddings = paddings or [0] * len(sizes)
     total = sum(sizes) + sum(paddings)
-    share = 2 * _ceil_div(total, 2 * len(flats))
+    share = even_share(total, len(flats))
     for rank, flat in enumerate(flats):
         used = min(max(total - rank * share, 0), share)
         if not used <= flat.numel <= share:  # some writers leave the padding in

@@ -103,12 +103,13 @@ class DeepSpeedReader:
         if self.first.is_pipeline:
             weights = self._read_pipeline(use_masters, by_value)
         else:
-            by_mp_rank = [self._read_mp_rank(mp_rank, whole, use_masters, by_value) for mp_rank in range(self.mp_size)]
+            by_mp_rank = [self.read_mp_rank(mp_rank, whole, use_masters, by_value) for mp_rank in range(self.mp_size)]
             weights = by_mp_rank[0] if self.mp_size == 1 else self._join(by_mp_rank, whole, shape_of, by_value)
 
         stage = self._stage()
         lists_no_frozen = self.first.root.get("frozen_param_shapes", {}) is None
         excluded = stage >= 2 and bool(self.first.config) and lists_no_frozen
+        holds_no_frozen = self.first.root.get("frozen_param_fragments", {}) is None and bool(self.first.config)
         return DeepSpeedCheckpoint(
             self.location,
             weights,
@@ -122,7 +123,10 @@ class DeepSpeedReader:
             torch_files=files,
             settings=self.first.settings,
             frozen_excluded=excluded,
-            may_lack_frozen=excluded or stage < 2 or any(weight.tensor is None for weight in weights.values()),
+            may_lack_frozen=excluded
+            or holds_no_frozen
+            or stage < 2
+            or any(weight.tensor is None for weight in weights.values()),
             masters_lost=masters_lost,
             unnamed_masters=self._unnamed_masters,
             expert_blocks=self._expert_blocks,
@@ -137,7 +141,8 @@ class DeepSpeedReader:
         ]
         return by_mp_rank[0] | autotp.join_shards(local, self.first, shape_of, by_value)
 
-    def _read_mp_rank(self, mp_rank: int, whole: dict[str, LazyTensor], use_masters: bool, by_value: bool) -> Weights:
+    def read_mp_rank(self, mp_rank: int, whole: dict[str, LazyTensor], use_masters: bool, by_value: bool) -> Weights:
+        """One tensor-parallel rank's shards. `whole` are the masters of a universal checkpoint."""
         model = self.save.model(mp_rank)
         rank_models = self.save.rank_models(mp_rank) if self.partitioned else []
         experts = Experts(self.save, model, rank_models)

@@ -33,7 +33,7 @@ MOMENTS_KEYS = ("base_optimizer_state", "optimizer_state_dict")  # up to stage 2
 _NUMBER_FORMATS = {"float32": "<f", "float64": "<d", "int32": "<i", "int64": "<q"}
 _HYPERPARAMETERS = ("initial_lr", "betas", "eps", "weight_decay")
 SWAP_FOLDER = "offloaded_tensors"
-_PARAMETER_KEYS = (
+PARAMETER_KEYS = (
     "module",
     "param_shapes",
     "frozen_param_shapes",
@@ -41,6 +41,8 @@ _PARAMETER_KEYS = (
     "buffer_names",
     "shared_params",
 )
+AUTOEP_LAYERS, UNIVERSAL_INFO = "ds_autoep_layers", "universal_checkpoint_info"
+LAYOUT_KEYS = ("dp_world_size", "ds_config", "ds_version", AUTOEP_LAYERS, UNIVERSAL_INFO)  # of a model file
 
 
 def _shapes(value: Any) -> dict[str, Shape]:
@@ -74,7 +76,7 @@ class ModelState:
     def __init__(self, file: TorchFile) -> None:
         self._read_own(file)
         with blaming(file.path):
-            module, groups, frozen_shapes, fragments, buffers, shared = map(self.root.get, _PARAMETER_KEYS)
+            module, groups, frozen_shapes, fragments, buffers, shared = map(self.root.get, PARAMETER_KEYS)
             self.is_pipeline = module is None
             self.module = as_named(module)
             self.groups = None if groups is None else list(map(_shapes, as_list(groups)))
@@ -100,7 +102,7 @@ class ModelState:
     def parameters_id(file: TorchFile) -> Hashable:
         """A value that is equal for files whose pickles share all that they say of the parameters."""
         with blaming(file.path):
-            return tuple(map(id, map(as_mapping(file.root).get, _PARAMETER_KEYS)))
+            return tuple(map(id, map(as_mapping(file.root).get, PARAMETER_KEYS)))
 
     def in_file(self, file: TorchFile) -> ModelState:
         """The state of another file with the same `parameters_id`."""

@@ -1,0 +1,1 @@
+"""Writes a ZeRO checkpoint for another world size or stage."""
