@@ -3,35 +3,37 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from zero2hf.errors import UsageError
-from zero2hf.formats import live_session_class, target_class
 from zero2hf.options import Options
 
 if TYPE_CHECKING:
     import torch
 
+    from zero2hf.pipeline.live import Session
+
 
 class LiveResharding:
-    """Moves the weights of a running megatron-core job into an inference layout, over `torch.distributed`.
+    """Moves the weights of a running job into an inference layout, on their device and over `torch.distributed`.
 
-    Every process of the job makes one, once, and then calls `shard` or `weights` after each optimizer step.
+    Every process of the job makes one, once, and then calls `into`, `shard` or `weights` after each optimizer step.
     An error in one process is raised in all.
 
-    `model` is the process's `GPTModel`, wrapped or not, or the list of its virtual stages. `config` is the Hugging
-    Face config: an object, a folder or a Hub id. `tp`, `pp`, `ep` and `num_layers_per_pp_rank` are vLLM's layout;
-    only `shard` needs one. `rank` is this process's place in it, `stage * tp + tp_rank`, and by default its global
-    rank modulo `tp * pp`. `options` are `dtype`, `vocab_size`, `family`, `extra`, `imports`, `allow_nonfinite`
-    and `quiet`.
+    `model` is a ZeRO-3 engine, a model that FSDP2 has sharded, or megatron-core's `GPTModel` or the list of its
+    virtual stages. `config` is the Hugging Face config, which only Megatron needs: an object, a folder or a Hub id.
+    `tp`, `pp`, `ep` and `num_layers_per_pp_rank` are vLLM's layout. `rank` is this process's place in it,
+    `stage * tp + tp_rank`, and by default its global rank modulo `tp * pp`. `options` are `dtype`, `bucket_size`,
+    `adapter`, `weights`, `prefix`, `vocab_size`, `family`, `accept_difference`, `extra`, `imports`,
+    `allow_nonfinite` and `quiet`.
     """
 
     def __init__(
         self,
         model: Any,
-        config: Any,
+        config: Any = None,
         *,
         tp: int | None = None,
         pp: int | None = None,
@@ -41,22 +43,41 @@ class LiveResharding:
         check_replicas: bool = True,
         **options: Any,
     ) -> None:
+        from zero2hf.pipeline.live import Session
+
         layout = {"tp": tp, "pp": pp, "ep": ep, "num_layers_per_pp_rank": num_layers_per_pp_rank}
         read_request = partial(Options.parse, "live", options | layout)  # later, so that all processes hear of an error
-        self._session = live_session_class()(model, config, target_class("vllm"), read_request, rank, check_replicas)
+        self._session: Session | None = Session(model, config, read_request, rank, check_replicas)
         self._unfinished: weakref.ref[Generator[Any, None, None]] | None = None
 
-    def _start(self, whole: bool, device: torch.device | str | None) -> Iterator[tuple[str, torch.Tensor]]:
+    @property
+    def _open(self) -> Session:
         if self._session is None:
             raise UsageError("This LiveResharding is closed. Make another.")
+        return self._session
+
+    @property
+    def bytes_received(self) -> int:
+        """Of weights, from other processes, in all passes so far."""
+        return self._open.bytes_received
+
+    def _start(self, whole: bool, device: torch.device | str | None) -> Iterator[tuple[str, torch.Tensor]]:
         self._finish()
-        tensors: Generator[Any, None, None] = self._session.deliver(whole, device)
+        tensors = self._open.deliver(whole, device)
         self._unfinished = weakref.ref(tensors)
         return tensors
 
     def _finish(self) -> None:
         if self._unfinished and (tensors := self._unfinished()):
             tensors.close()
+
+    def into(self, named_parameters: Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor]) -> None:
+        """Write into an engine's own tensors: what `shard` gives or, without a layout, what `weights` gives.
+
+        None of them is touched unless all checks have passed in every process.
+        """
+        self._finish()
+        self._open.into(named_parameters)
 
     def shard(self, device: torch.device | str | None = None) -> Iterator[tuple[str, torch.Tensor]]:
         """This process's tensors for vLLM, as `reshard --format vllm` writes them, one at a time.
@@ -70,7 +91,7 @@ class LiveResharding:
         return self._start(True, device)
 
     def close(self) -> None:
-        """Give up the process group."""
+        """Give up the process groups."""
         if self._session:
             self._finish()
             self._session.close()

@@ -6,10 +6,9 @@ import torch
 import torch.distributed as dist
 import transformers
 from megatron.core import parallel_state
-from safetensors.torch import save_file
 
 import zero2hf
-from zero2hf.tensors import lazy
+from tests.resharding.probes import outcome, record, traffic
 
 
 def train(layout, chunks, tokens):
@@ -33,19 +32,6 @@ def train(layout, chunks, tokens):
     if model.share_embeddings_and_output_weights and layout.pp > 1:
         dist.all_reduce(model.shared_embedding_or_output_weight().grad, group=parallel_state.get_embedding_group())
     torch.optim.Adam(model.parameters(), lr=0.05).step()
-
-
-def record(live, folder, name):
-    save_file(dict(live.shard()), folder / f"{name}_shard_{dist.get_rank()}.safetensors")
-    save_file(dict(live.weights()), folder / f"{name}_weights_{dist.get_rank()}.safetensors")
-
-
-def outcome(action):
-    try:
-        action()
-    except zero2hf.Error as error:
-        return f"{type(error).__name__}: {error}"
-    return None
 
 
 def misuse(live, chunks, config):
@@ -79,9 +65,10 @@ def misuse(live, chunks, config):
 
 
 def work(layout, chunks, folder, config, inference, trains):
-    lazy.BLOCK_ELEMENTS = 1000  # so that a pass takes many rounds, and tensors span them
-    with zero2hf.LiveResharding(chunks, config, **inference) as live:
+    # So small a bucket that a pass takes many rounds, and tensors span them.
+    with zero2hf.LiveResharding(chunks, config, bucket_size=4096, **inference) as live:
         record(live, folder, "before")
+        traffic(live, [each.data for chunk in chunks for each in chunk.parameters()], folder)
         if trains:
             (folder / f"misuse_{dist.get_rank()}.json").write_text(json.dumps(misuse(live, chunks, config)))
             train(layout, chunks, torch.load(folder / "tokens.pt"))

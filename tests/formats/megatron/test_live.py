@@ -4,10 +4,10 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import zero2hf
 from tests.formats.megatron.support import TOKENS, VOCABULARY, save_model
+from tests.resharding.probes import assert_lean_and_on_device, assert_shards_like_offline, recorded
 from tests.support import assert_same, cast, tensors_in
 
 
@@ -20,16 +20,6 @@ def run_live(megatron, folder, name, training, inference, trains=False, dp=1):
     return model
 
 
-def assert_like_offline(folder, when, source, processes, dtype, tp, pp=1, ep=None):
-    offline = folder / f"offline_{when}"
-    zero2hf.reshard(source, offline, format="vllm", config=folder / "model", dtype=dtype, tp=tp, pp=pp, ep=ep)
-    for process in range(processes):
-        stage, rank = divmod(process % (tp * pp), tp)
-        name = f"model-tp{tp}-" + (f"pp-{stage}-tp-{rank}" if pp > 1 else f"rank-{rank}")
-        expected = load_file(offline / f"{name}-part-0.safetensors")
-        assert_same(load_file(folder / f"{when}_shard_{process}.safetensors"), expected)
-
-
 @pytest.fixture(scope="module")
 def qwen(megatron, tmp_path_factory):
     folder = tmp_path_factory.mktemp("live")
@@ -38,18 +28,19 @@ def qwen(megatron, tmp_path_factory):
 
 
 def test_tp2_pp2_to_tp4(qwen):
-    assert_like_offline(qwen, "before", qwen / "written", 4, "fp32", tp=4)
+    assert_shards_like_offline(qwen, "before", qwen / "written", config=qwen / "model", dtype="fp32", tp=4)
+    assert_lean_and_on_device(qwen)
     for process in range(4):
-        found = load_file(qwen / f"before_weights_{process}.safetensors")
+        found = recorded(qwen, "before", process)["weights"]
         assert_same(found, cast(tensors_in(qwen / "model"), torch.float32))
 
 
 def test_after_an_optimizer_step(qwen):
-    assert_like_offline(qwen, "after", qwen / "torch_dist", 4, "fp32", tp=4)
+    assert_shards_like_offline(qwen, "after", qwen / "torch_dist", config=qwen / "model", dtype="fp32", tp=4)
     trained = dict(zero2hf.iter_weights(qwen / "torch"))
     assert not any(torch.equal(trained[name], old.float()) for name, old in tensors_in(qwen / "model").items())
     for process in range(4):
-        assert_same(load_file(qwen / f"after_weights_{process}.safetensors"), trained)
+        assert_same(recorded(qwen, "after", process)["weights"], trained)
 
 
 @pytest.mark.parametrize(
@@ -81,8 +72,9 @@ def test_one_mistake_stops_every_process(qwen, mistake, message):
 )
 def test_other_layouts(megatron, tmp_path, training, dp, inference):
     model = run_live(megatron, tmp_path, "qwen3_moe", training, inference | {"dtype": "bf16"}, dp=dp)
-    assert_like_offline(tmp_path, "before", model, 4, "bf16", **inference)
-    assert_same(load_file(tmp_path / "before_weights_3.safetensors"), tensors_in(model))
+    assert_shards_like_offline(tmp_path, "before", model, dtype="bf16", **inference)
+    assert_lean_and_on_device(tmp_path)
+    assert_same(recorded(tmp_path, "before", 3)["weights"], tensors_in(model))
 
 
 def test_outside_a_job():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
@@ -83,28 +82,34 @@ class _CurrentBlock(threading.local):
     narrowing: Narrowing = None
 
 
-class SharingReader(Reader, ABC):
-    """Reads what this process sees, and takes the rest from what its peers sent for this round.
+class NodeReader(Reader):
+    """Reads the files on this node's disks, and takes the rest from what its peers sent for this round.
 
     Lists by process go through `Group.exchange`: a process's `requests` are what the others are `asked`.
     """
 
-    def __init__(self, threads: int, storages: Sequence[Storage]) -> None:
-        """All processes list the same `storages` in the same order."""
+    def __init__(
+        self,
+        threads: int,
+        storages: Sequence[Storage],
+        local: Mapping[SourceFile, SourceFile],
+        holders: Mapping[SourceFile, int | None],
+    ) -> None:
+        """All processes list the same `storages` in the same order. `local` gives each source as this node sees it."""
         super().__init__(threads)
+        self._own_files, self._holders = local, holders
         self._storages = storages
         self.numbers = {storage: number for number, storage in enumerate(storages)}
         self._received: dict[tuple[Storage, Narrowing], tuple[list[int], list[memoryview]]] = {}
         self.block = _CurrentBlock()  # the one that this thread is filling
 
-    @abstractmethod
-    def sees(self, storage: Storage) -> bool: ...
+    def sees(self, storage: Storage) -> bool:
+        return storage.file in self._own_files
 
-    @abstractmethod
-    def _holder_of(self, storage: Storage) -> int: ...
-
-    @abstractmethod
-    def _read_own(self, storage: Storage, offset: int, out: memoryview) -> None: ...
+    def _holder_of(self, storage: Storage) -> int:
+        if (holder := self._holders[storage.file]) is None:
+            raise CheckpointError(f"{storage.file.path} changed or vanished. Run again once nothing writes to it.")
+        return holder
 
     def requests(self, reads: Iterable[tuple[Read, Narrowing]], processes: int) -> list[list[Request]]:
         """What to ask of each process for `reads`."""
@@ -140,7 +145,8 @@ class SharingReader(Reader, ABC):
 
     def _read_part(self, storage: Storage, offset: int, out: memoryview) -> None:
         if self.sees(storage):
-            self._read_own(storage, offset, out)
+            read_storage(self._own_files[storage.file], storage, offset, out, self._descriptors.read_into)
+            self._record(storage, offset, out)
             return
         narrowing = self.block.narrowing
         offsets, buffers = self._received[storage, narrowing]
@@ -152,29 +158,3 @@ class SharingReader(Reader, ABC):
             convert(bits_in(data, narrow), narrow, bits_in(out, wide), wide)
         else:
             out[:] = data
-
-
-class NodeReader(SharingReader):
-    """Reads the files on this node's disks. `local` gives each source as this node sees it."""
-
-    def __init__(
-        self,
-        threads: int,
-        storages: Sequence[Storage],
-        local: Mapping[SourceFile, SourceFile],
-        holders: Mapping[SourceFile, int | None],
-    ) -> None:
-        super().__init__(threads, storages)
-        self._own_files, self._holders = local, holders
-
-    def sees(self, storage: Storage) -> bool:
-        return storage.file in self._own_files
-
-    def _holder_of(self, storage: Storage) -> int:
-        if (holder := self._holders[storage.file]) is None:
-            raise CheckpointError(f"{storage.file.path} changed or vanished. Run again once nothing writes to it.")
-        return holder
-
-    def _read_own(self, storage: Storage, offset: int, out: memoryview) -> None:
-        read_storage(self._own_files[storage.file], storage, offset, out, self._descriptors.read_into)
-        self._record(storage, offset, out)

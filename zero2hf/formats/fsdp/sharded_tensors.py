@@ -1,8 +1,9 @@
-"""Where the local part of a pickled `DTensor` or `ShardedTensor` lies. The fields are private to torch."""
+"""Where the local part of a `DTensor` or `ShardedTensor` lies. The fields of their pickles are private to torch."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from zero2hf.tensors import DType, LazyTensor, Shape, narrow
 from zero2hf.tensors.dtypes import BY_NAME
 
 Runs = list[range]  # the indices along one axis that a rank holds, in its order
+Placement = tuple[str, Mapping[str, Any]]  # its class's name, and its fields
 _MOST_RUNS = 256
 
 
@@ -57,17 +59,15 @@ def _mesh_shape(mesh: dict[Any, Any]) -> Shape:
     return as_shape(list(map(_product, sizes[: limits.AXES + 1])))
 
 
-def _cuts(placements: Any, mesh: Shape, coordinate: Any, axes: int) -> list[_Cut]:
+def _cuts(placements: Sequence[Placement], mesh: Shape, coordinate: Sequence[int], axes: int) -> list[_Cut]:
     """The cuts in the order in which they were made."""
     cuts = []
-    for placement, count, index in zip(as_list(placements), mesh, map(as_int, as_list(coordinate)), strict=True):
-        kind = placement.kind.rpartition(".")[2]
+    for (kind, fields), count, index in zip(placements, mesh, coordinate, strict=True):
         if kind not in ("Shard", "_StridedShard", "Replicate"):
             raise ValueError(f"a tensor has the placement {kind}, which is not supported")
         if index >= count:
             raise ValueError("a rank lies outside its mesh")
         if kind != "Replicate":
-            fields = _fields(placement)
             cuts.append(_Cut(range(axes)[fields["dim"]], count, index, as_int(fields.get("split_factor", 1))))
     ordered: list[_Cut] = []
     for cut in reversed(cuts):
@@ -89,7 +89,20 @@ def _piece(runs: Runs, count: int, index: int) -> Runs:
     return list(filter(None, piece))
 
 
-def _boxes(local: LazyTensor, held: list[Runs]) -> list[tuple[Shape, LazyTensor]]:
+def held_runs(shape: Shape, placements: Sequence[Placement], mesh: Shape, coordinate: Sequence[int]) -> list[Runs]:
+    """For each axis of a `DTensor`, what the rank at `coordinate` holds."""
+    held = [[range(size)] for size in shape]
+    cuts = _cuts(placements, mesh, coordinate, len(shape))
+    if math.prod(cut.split_factor for cut in cuts) > _MOST_RUNS:
+        raise LimitExceeded("the number of a shard's strides", _MOST_RUNS)
+    for axis, count, index, split_factor in cuts:
+        parts = (_piece(held[axis], split_factor, part) for part in range(split_factor))
+        held[axis] = [run for part in parts for run in _piece(part, count, index)]
+    return held
+
+
+def boxes_of(local: LazyTensor, held: Sequence[Sequence[range]]) -> list[tuple[Shape, LazyTensor]]:
+    """A local tensor's boxes, each with its offsets in the whole."""
     if local.shape != tuple(sum(map(len, runs)) for runs in held):
         raise ValueError("a local tensor does not have the shape that its placements give")
     boxes = []
@@ -109,14 +122,10 @@ def _of_dtensor(file: TorchFile, state: Any, shape: Shape) -> tuple[list[tuple[S
     mesh_shape, coordinate = _mesh_shape(mesh), mesh["_coordinate_on_dim"]
     if coordinate is None or not local.numel:
         return [], math.prod(mesh_shape)
-    held = [[range(size)] for size in shape]
-    cuts = _cuts(spec["placements"], mesh_shape, coordinate, len(shape))
-    if math.prod(cut.split_factor for cut in cuts) > _MOST_RUNS:
-        raise LimitExceeded("the number of a shard's strides", _MOST_RUNS)
-    for axis, count, index, split_factor in cuts:
-        parts = (_piece(held[axis], split_factor, part) for part in range(split_factor))
-        held[axis] = [run for part in parts for run in _piece(part, count, index)]
-    return _boxes(local, held), math.prod(mesh_shape)
+    kinds = [(each.kind.rpartition(".")[2], each) for each in as_list(spec["placements"])]
+    placements = [(kind, _fields(each) if kind.endswith("Shard") else {}) for kind, each in kinds]
+    held = held_runs(shape, placements, mesh_shape, list(map(as_int, as_list(coordinate))))
+    return boxes_of(local, held), math.prod(mesh_shape)
 
 
 def _of_sharded_tensor(file: TorchFile, state: Any) -> tuple[list[tuple[Shape, LazyTensor]], int]:

@@ -21,11 +21,11 @@ from zero2hf.errors import ModelError, UsageError
 from zero2hf.filesystems.files import list_folder, matching
 from zero2hf.formats.base import Named, Target
 from zero2hf.formats.vllm.sharding import Sharding, known_names, table_of
-from zero2hf.formats.vllm.tables import VERSION, ModelTable
+from zero2hf.formats.vllm.tables import VERSION
 from zero2hf.libraries.side_files import has_tokenizer
 from zero2hf.models.whole_model import checked_model, with_usual_names
 from zero2hf.notes import Notes
-from zero2hf.options import LayoutRequest
+from zero2hf.options import LayoutRequest, ModelOptions
 from zero2hf.tensors import BFLOAT16, FLOAT16, FLOAT32, DType, LazyTensor
 from zero2hf.text import some
 from zero2hf.transforms import rounded
@@ -70,6 +70,22 @@ def _in_one_dtype(
             "Pass --dtype: fp32 keeps every bit."
         )
     return rounded(Tensors(tensors, dtypes=dtypes))
+
+
+def _checked(model: Model, where: Path, options: ModelOptions, notes: Notes) -> Model:
+    """Exactly the model of its config, under the tables' names and in one dtype, with the config for vLLM."""
+    table = table_of(model.config.get("model_type"))
+    model = checked_model(model, table.architecture, where, options, notes)
+    assert model.weights and model.skeleton
+    config = model.skeleton.model.config
+    known = known_names(config)
+    if not model.weights.values.keys() <= known.keys():
+        model = with_usual_names(model)
+    assert model.weights
+    tensors = _in_one_dtype(model.weights.values, known, model.dtype, bool(options.dtype))
+    document = {**model.config, **table.spelled_out, **table.corrections(config)}
+    files = {**model.files, "config.json": json_bytes(document)}
+    return replace(model, weights=Tensors(tensors), files=files)
 
 
 def _sharding(model: Model, request: LayoutRequest) -> Sharding:
@@ -152,30 +168,16 @@ class VllmTarget(Target[Resharding]):
         )
 
     @classmethod
-    def ranks(cls, model: Model, layout: LayoutRequest) -> list[Callable[[], Named]]:
-        (tp, pp, _), sharding = _requested_layout(layout), _sharding(model, layout)
+    def ranks(cls, model: Model, layout: LayoutRequest, options: ModelOptions) -> list[Callable[[], Named]]:  # type: ignore[override]
+        tp, pp, _ = _requested_layout(layout)
+        sharding = _sharding(_checked(model, Path("the running model"), options, Notes(silent=True)), layout)
         return [partial(sharding.tensors_of, rank, stage) for stage in range(pp) for rank in range(tp)]
-
-    def _checked(self, model: Model, table: ModelTable) -> Model:
-        """Exactly the model of its config, under the tables' names and in one dtype, with the config for vLLM."""
-        options = self.source.model_options
-        model = checked_model(model, table.architecture, self.source.location.tag, options, self.source.notes)
-        assert model.weights and model.skeleton
-        config = model.skeleton.model.config
-        known = known_names(config)
-        if not model.weights.values.keys() <= known.keys():
-            model = with_usual_names(model)
-        assert model.weights
-        tensors = _in_one_dtype(model.weights.values, known, model.dtype, bool(options.dtype))
-        document = {**model.config, **table.spelled_out, **table.corrections(config)}
-        files = {**model.files, "config.json": json_bytes(document)}
-        return replace(model, weights=Tensors(tensors), files=files)
 
     def plan(self, model: Model) -> Plan[Resharding]:
         self.require_plain(model)
         where, notes, output = self.source.location.tag, self.source.notes, self.folder
-        layout, table = _requested_layout(self.layout), table_of(model.config.get("model_type"))
-        model = self._checked(model, table)
+        layout = _requested_layout(self.layout)
+        model = _checked(model, where, self.source.model_options, notes)
         sharding, dtype, counts = _sharding(model, self.layout), model.dtype, self.layout.num_layers_per_pp_rank
         settings = _settings(sharding, layout, dtype, notes)
         environment = {_PARTITION: ",".join(map(str, counts))} if counts and layout.pp > 1 else {}

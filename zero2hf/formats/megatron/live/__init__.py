@@ -1,1 +1,0 @@
-"""Reads the weights of a running job from its processes' memory."""
