@@ -1,9 +1,12 @@
 """A small model with a thousand tensors on a thousand ranks, where the cost is metadata and not bytes."""
 
+import io
 import random
 import shutil
+import zipfile
+import zlib
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -18,14 +21,29 @@ from .measure import BenchmarkError, Contender, Race
 from .zero_files import STEP, ZeroFiles, placeholders
 
 MODEL = Llama(hidden=192, layers=111, vocabulary=8000)  # 1,002 tensors
-MANY, FEW = 1024, 102
+MOST, MANY, FEW = 16_384, 1024, 102
 OPEN_FILES = 256
+SEED = 0x5EED_0000
 LIMITED = Path(__file__).with_name("limited.py")
 Truth = dict[str, Mapping[str, Tensor]]  # by the name of an output file
 
 
 def _by_rank(tensor: Tensor, ranks: int) -> Tensor:
     return torch.nn.functional.pad(tensor.flatten(), (0, -tensor.numel() % ranks)).view(ranks, -1)
+
+
+def _save_with_own_seeds(saved: io.BytesIO, paths: Mapping[int, Path]) -> None:
+    """Copies of a model file, each with its rank added to the seed in the pickle, and the CRC that goes with that."""
+
+    def packed(number: int) -> bytes:
+        return number.to_bytes(4, "little")
+
+    original, pickled = saved.getvalue(), zipfile.ZipFile(saved).read("archive/data.pkl")
+    (head, tail), (before, after) = original.split(pickled), pickled.split(packed(SEED))
+    crc_before, crc = zlib.crc32(before), packed(zlib.crc32(pickled))
+    for rank, path in paths.items():
+        rest = packed(SEED + rank) + after
+        path.write_bytes(head + before + rest + tail.replace(crc, packed(zlib.crc32(rest, crc_before))))
 
 
 def write_step(step: Path, llama: Llama, stage: int, ranks: int, frozen: bool) -> Truth:
@@ -53,14 +71,22 @@ def write_step(step: Path, llama: Llama, stage: int, ranks: int, frozen: bool) -
 
     module = placeholders(values) if stage == 3 else rounded
     fragments = {name: _by_rank(tensor, ranks) if stage == 3 else [tensor] for name, tensor in base.items()}
-    for rank in range(ranks if stage == 3 else 1):
+    # Saving each of MOST model files anew would take a quarter of an hour.
+    copied = ranks == MOST
+    for rank in range(files.gpus if copied else ranks if stage == 3 else 1):
+        stream = io.BytesIO() if copied else None
         files.save_model(
             rank,
             module,
+            stream,
             frozen_param_shapes=OrderedDict((name, tensor.shape) for name, tensor in base.items()),
             frozen_param_fragments=OrderedDict((name, parts[rank].clone()) for name, parts in fragments.items()),
-            random_state=random.Random(rank).getstate(),  # the client's state, so that no two pickles are equal
+            # The client's state, so that no two pickles are equal.
+            random_state=random.Random(rank).getstate(),
+            seed=SEED,
         )
+        if stream:
+            _save_with_own_seeds(stream, {other: files.model_path(other) for other in range(rank, ranks, files.gpus)})
     if not frozen:
         return {"model.safetensors": rounded}
     plain = {name.removeprefix("base_model.model.").replace(".base_layer", ""): t for name, t in base.items()}
@@ -76,10 +102,14 @@ def require_truth(output: Path, truth: Truth) -> None:
             raise BenchmarkError(f"{name} does not hold the trained values of {min(wrong)}")
 
 
-def race(folder: Path, repeat: int) -> Race:
+USUAL = ((3, FEW, False), (3, MANY, False), (3, MANY, True), (2, FEW, False), (2, MANY, False))
+
+
+def race(folder: Path, repeat: int, saves: Iterable[tuple[int, int, bool]] = USUAL) -> Race:
+    """Each of `saves` is a stage, a number of ranks, and whether it is a LoRA on a frozen base."""
     step, output, contenders = folder / f"checkpoint-{STEP}", folder / "output", []
     arguments = [LIMITED, "NOFILE", OPEN_FILES, *TOOL, step, output]
-    for stage, ranks, frozen in ((3, FEW, False), (3, MANY, False), (3, MANY, True), (2, FEW, False), (2, MANY, False)):
+    for stage, ranks, frozen in saves:
         truth = write_step(step, MODEL, stage, ranks, frozen)
         name = f"stage {stage}, {ranks:,} ranks{', LoRA on a frozen base' * frozen}"
         contenders.append(Contender(name, arguments, output))

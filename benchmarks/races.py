@@ -115,6 +115,9 @@ RACES = {
     "megatron": Entry(lambda setup: megatron.race(setup.folder, setup.llama, setup.repeat, PEERS, TOOL)),
     "reshard": Entry(lambda setup: reshard.race(setup.folder, setup.llama, setup.repeat, PEERS, TOOL)),
     "many-ranks": Entry(lambda setup: many_ranks.race(setup.folder, setup.repeat)),
+    "most-ranks": Entry(
+        lambda setup: many_ranks.race(setup.folder, setup.repeat, [(3, many_ranks.MOST, False)]), by_default=False
+    ),
     "giant-plans": Entry(lambda setup: giants.plans(setup.folder, setup.repeat), by_default=False),
     "capped-7b": Entry(capped, by_default=False),
 }

@@ -90,6 +90,10 @@ def collect_data_files(folder: Path) -> dict[str, bytes]:
     return {name: read_small(path) for name, path in paths.items() if source_file(path).size <= limits.HEADER_BYTES}
 
 
+def is_of_tokenizer(name: str) -> bool:
+    return any(fnmatch(name, pattern) for pattern in (*_TOKENIZER, *_TEMPLATES))
+
+
 def has_tokenizer(files: Iterable[str]) -> bool:
     return any(fnmatch(name, pattern) for name in files for pattern in (*_TOKENIZER, "*processor_config.json"))
 
