@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.minio import Relay
+from benchmarks.minio import Relay
 
 
 @dataclass

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import minio
+from benchmarks import minio
 from tests.bucket import Bucket
 from tests.support import ARCHIVES, Case, unpack
 from tests.training_runs import Run

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 from zero2hf.errors import CheckpointError, Error
 from zero2hf.filesystems.buckets.file_system import BUCKETS, asking, forget_listings
-from zero2hf.filesystems.files import is_file, is_plain_name, read_json
+from zero2hf.filesystems.files import is_plain_name, read_json
 from zero2hf.filesystems.leases import Lease
 from zero2hf.filesystems.local import LOCK_NAME, busy_output, uninterrupted, writing
 from zero2hf.filesystems.staging import Undo
@@ -55,6 +55,12 @@ def _copy(source: Path, target: Path) -> None:
 def _abort(path: Path, upload: str) -> None:
     with writing(path), asking(path) as store:
         store.abort_upload(path, upload)
+
+
+def _is_there(path: Path) -> bool:
+    """Unlike `exists`, it does not take a denied listing for an absent file."""
+    with writing(path):
+        return path.name in BUCKETS.listing(path.parent)
 
 
 def leftovers_in(folder: Path, prefixes: tuple[str, ...] = (LOCK_NAME, EARLIER, _UPLOADS)) -> list[Path]:
@@ -125,7 +131,7 @@ class BucketStaging(ExitStack):
         stem = EARLIER + self._lease.token[:8]
         new = {
             name: self.path / f"{stem}-{next(self._numbers)}-{name.replace('/', '--')}"
-            if is_file(self.path / name)
+            if _is_there(self.path / name)
             else None
             for name in names
             if name not in self._copies

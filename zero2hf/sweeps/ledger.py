@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import os
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,6 +44,13 @@ class Ledger:
         make_folder(self.folder)
         lock = self.folder / f"{_digest(name)}.lock"
         return locked(lock, f"Another sweep has {name}, by the lock {lock}.")
+
+    @contextmanager
+    def claims(self, names: Iterable[str]) -> Iterator[None]:
+        with ExitStack() as held:
+            for name in names:
+                held.enter_context(self.claim(name))
+            yield
 
     def _file_of(self, key: str) -> Path:
         return self.folder / f"{_digest(key)}.done"

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from zero2hf.core.model import Model
+from zero2hf.filesystems.buckets.paths import in_bucket
 from zero2hf.models.adapter_names import DEFAULT
 
 _AUTO_PEFT = {
@@ -20,7 +21,7 @@ _AUTO_PEFT = {
 }
 
 
-def _quoted(path: Path) -> str:
+def _quoted(path: Path | str) -> str:
     return json.dumps(str(path), ensure_ascii=False)
 
 
@@ -44,7 +45,7 @@ def _state_dict(folder: Path, files: Sequence[str]) -> str:
     return f"state = {{k: v for f in {paths} for k, v in {load}(f).items()}}"
 
 
-def loading_line(model: Model, model_dir: Path | None, adapter_dir: Path | None, files: Sequence[str]) -> str:
+def _from_disk(model: Model, model_dir: Path | None, adapter_dir: Path | None, files: Sequence[str]) -> str:
     if model.loader:
         folders = {"folder": model_dir or adapter_dir, "adapter": adapter_dir}
         return re.sub(r"\{(folder|adapter)\}", lambda match: _quoted(folders[match[1]] or Path()), model.loader)
@@ -63,7 +64,8 @@ def loading_line(model: Model, model_dir: Path | None, adapter_dir: Path | None,
     special = any(
         re.search(r"vis(ion|ual)|language_model|audio|embed_tokens\.weight", key) for key in first.tensors.values
     )
-    if not task or special or not first.config.get("base_model_name_or_path"):
+    base = first.config.get("base_model_name_or_path")
+    if not task or special or not base or in_bucket(str(base)):
         return f"model = peft.PeftModel.from_pretrained(base_model, {folder})  # the base as training set it up"
     heads = [
         t.shape[0]
@@ -72,3 +74,21 @@ def loading_line(model: Model, model_dir: Path | None, adapter_dir: Path | None,
     ]
     labels = f", num_labels={heads[0]}" if heads else ""
     return f"model = peft.AutoPeftModel{task}.from_pretrained({folder}{labels})"
+
+
+def loading_line(model: Model, model_dir: Path | None, adapter_dir: Path | None, files: Sequence[str]) -> str:
+    """Loaders read only from disks, so a folder in a bucket is first fetched into one of its name."""
+    fetched: dict[Path, Path] = {}
+
+    def on_disk(folder: Path | None) -> Path | None:
+        if folder is None or not in_bucket(folder):
+            return folder
+        top = next((each for each in fetched if folder.is_relative_to(each)), folder)
+        return fetched.setdefault(top, Path(*fetched.values(), top.name)) / folder.relative_to(top)
+
+    load = _from_disk(model, on_disk(model_dir), on_disk(adapter_dir), files)
+    gets = (
+        f"fsspec.filesystem({_quoted(url.parts[0][:-1])}).get({_quoted(f'{url}/')}, {_quoted(copy)}, recursive=True)"
+        for url, copy in fetched.items()
+    )
+    return "; ".join((*gets, load))
