@@ -247,7 +247,7 @@ def copy_permissions(original: Path, copy: Path) -> None:
         shutil.copystat(original, copy)
 
 
-def remove_tree(folder: Path) -> None:
+def remove_folder(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -69,7 +69,7 @@ def _objects_in(folder: Path) -> Iterator[Path]:
 def remove_tree(folder: Path) -> None:
     """As much as can be removed. Look afterwards, if it matters."""
     if not in_bucket(folder):
-        local.remove_tree(folder)
+        local.remove_folder(folder)
         return
     forget_listings()
     with suppress(OutputError):

@@ -93,7 +93,7 @@ class Publisher(ExitStack):
     def start_early(self, likely: Folder) -> None:
         """Begin on the files that the plan will probably have, while it is still being made."""
         nbytes = sum(layout.size for layout in likely.files.values())
-        if nbytes < head_start.WORTH_IT_BYTES or in_bucket(likely.path) or in_bucket(self._step):
+        if nbytes < head_start.WORTH_IT_BYTES or in_bucket(likely.path):
             return
         with suppress(Error, OSError):  # the real pass will say what stands in the way
             require_space({likely.path: nbytes})

@@ -1,5 +1,4 @@
 """Azure Blob Storage, where an upload is the uncommitted blocks of a blob."""
-# mypy: disable-error-code="import-untyped,import-not-found"
 
 from __future__ import annotations
 

@@ -1,5 +1,4 @@
 """Buckets as a `FileSystem`. Finding a save asks hundreds of questions, which a few listings answer."""
-# mypy: disable-error-code="import-untyped,import-not-found"
 
 from __future__ import annotations
 

@@ -1,5 +1,4 @@
 """Google Cloud Storage. Its own uploads take their bytes in order, so parts are objects that are then composed."""
-# mypy: disable-error-code="import-untyped,import-not-found"
 
 from __future__ import annotations
 

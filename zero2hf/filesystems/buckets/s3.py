@@ -1,5 +1,4 @@
 """S3 and the stores that speak its protocol. The private parts of s3fs that are used are all here."""
-# mypy: disable-error-code="import-untyped,import-not-found"
 
 from __future__ import annotations
 

@@ -1,5 +1,4 @@
 """What an object store must offer, and the part of it that fsspec's common interface covers."""
-# mypy: disable-error-code="import-untyped,import-not-found"
 
 from __future__ import annotations
 
