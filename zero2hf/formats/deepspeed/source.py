@@ -18,6 +18,7 @@ from zero2hf.core.results import Inspection
 from zero2hf.engine.blocks import storages_of
 from zero2hf.engine.pool import map_in_order
 from zero2hf.errors import CheckpointError, Faults
+from zero2hf.filesystems.buckets.paths import parse_url
 from zero2hf.filesystems.files import modified_ns, whole_file
 from zero2hf.formats.base import Named, Source, TrainingState
 from zero2hf.formats.deepspeed.read.moments import bytes_by_use, files_below, is_moment_file, without_moments
@@ -88,16 +89,44 @@ class DeepSpeedSource(Source[DeepSpeedCheckpoint]):
         return None
 
     def shared_folders(self) -> list[Path]:
-        return [self.location.tag, *map(Path, self.options.also)]
+        """Besides its ranks, each node has its random states, and its ranks of the step's other models."""
+        tag = self.location.tag
+        in_step = [tag.parent, *map(tag.with_name, self.location.siblings)] if self.location.trainer.levels_up else []
+        return [*self.tag_folders, *in_step]
+
+    @property
+    def _added_folders(self) -> list[Path]:
+        added = (parse_url(folder) or Path(folder) for folder in self.options.also)
+        return [folder for folder in added if folder.name not in self.location.siblings]
+
+    @cached_property
+    def tag_folders(self) -> list[Path]:
+        """Its own, and those that `--also` or other nodes add."""
+        tag = self.location.tag
+        return [tag, *(folder for folder in self._added_folders if folder.name == tag.name or is_tag_folder(folder))]
+
+    def other_step_folders(self) -> list[Path]:
+        """The trainer's folder around the tag on other nodes' disks."""
+        if not self.location.trainer.levels_up:
+            return []
+        around = [folder.parent for folder in self.tag_folders[1:] if folder.name == self.location.tag.name]
+        return list(dict.fromkeys([*around, *(each for each in self._added_folders if each not in self.tag_folders)]))
+
+    def sibling(self, name: str) -> DeepSpeedSource:
+        """Another model of the same step."""
+        tag, names = self.location.tag, {*self.location.siblings, self.location.tag.name} - {name}
+        location = replace(self.location, tag=tag.with_name(name), siblings=tuple(sorted(names)))
+        also = tuple(str(folder.with_name(name)) for folder in self.tag_folders[1:])
+        return replace(self, location=location, options=replace(self.options, also=also))
 
     def holds_first_rank(self) -> bool:
-        slots = RankFiles.find(self.shared_folders()).paths
+        slots = RankFiles.find(self.tag_folders).paths
         return any(Slot(kind) in slots for kind in (FileKind.OPTIMIZER, FileKind.RANK_MODEL))
 
     @cached_property
     def _ranks_and_faults(self) -> tuple[RankSet, list[CheckpointError]]:
         found: list[CheckpointError] = []
-        listing = RankFiles.find(self.shared_folders())
+        listing = RankFiles.find(self.tag_folders)
         if not self.faults.collects:
             return open_rank_set(listing, self.threads, self.options.weights != "module"), found
         ranks = RankSet(listing, self.threads, found)

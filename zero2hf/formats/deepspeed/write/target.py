@@ -12,7 +12,7 @@ from zero2hf.core.model import Model
 from zero2hf.core.plan import Folder, Plan
 from zero2hf.core.results import Resharding
 from zero2hf.errors import UsageError
-from zero2hf.filesystems.files import children_of, files_in, real_path
+from zero2hf.filesystems.files import children_of, files_in, is_file, real_path
 from zero2hf.formats.base import Target
 from zero2hf.formats.deepspeed import step_files
 from zero2hf.formats.deepspeed.read.rank_files import rank_file_kind
@@ -22,13 +22,6 @@ from zero2hf.options import ModelOptions
 from zero2hf.text import flag_of
 
 _HARMLESS_OPTIONS = ("allow_nonfinite", "needs_model", "is_converted")
-
-
-def _sibling(source: DeepSpeedSource, tag: str) -> DeepSpeedSource:
-    """Another model of the same step."""
-    location = replace(source.location, tag=source.location.tag.with_name(tag))
-    also = tuple(str(Path(folder).with_name(tag)) for folder in source.options.also)
-    return replace(source, location=location, options=replace(source.options, also=also))
 
 
 def _is_partitioned(source: DeepSpeedSource) -> bool:
@@ -63,7 +56,7 @@ class ZeroTarget(Target[Resharding]):
                 f"{location.tag} is no DeepSpeed checkpoint, and the zero format needs one for its optimizer. "
                 "Convert it, and start a new run from the model."
             )
-        sources = [source, *(_sibling(source, tag) for tag in location.siblings)]
+        sources = [source, *map(source.sibling, location.siblings)]
         saves = {each.location.tag: each.ranks for each in sources}
         is_inside = real_path(self.folder).is_relative_to(real_path(location.step_folder))
         if is_inside or step_files.is_the_source(self.folder, location, saves):
@@ -91,7 +84,10 @@ class ZeroTarget(Target[Resharding]):
                     if path.parent == folder and rank_file_kind(path.name):
                         del others[name]
         beside = location.tag.parent.relative_to(root)
-        copied = trainer_files(others, beside, sources[0].ranks.listing.folders, world_size, micro_batch)
+        for path in (path for folder in sources[0].other_step_folders() for path in children_of(folder)):
+            if is_file(path):
+                others.setdefault(str(beside / path.name), path)
+        copied = trainer_files(others, beside, world_size, micro_batch)
         step = step_files.copy_of_step(location, self.folder, ranks, step_files.with_pointer(location, copied))
 
         def stale() -> list[str]:

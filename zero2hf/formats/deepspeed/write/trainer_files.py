@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from zero2hf.containers.layout import FileLayout
-from zero2hf.filesystems.files import children_of, read_json
+from zero2hf.filesystems.files import read_json
 from zero2hf.formats.deepspeed.step_files import RANDOM_STATE, TRAINER_STATE, whole_copy
 
 
-def _random_states(paths: Sequence[Path], world_size: int) -> dict[str, Path]:
+def _random_states(found: Sequence[tuple[re.Match[str], Path]], world_size: int) -> dict[str, Path]:
     """The file that each new rank gets: its own if it had one, and otherwise those of the others in turn."""
     kinds: dict[tuple[str, str], dict[int, Path]] = {}
-    for path in paths:
-        if match := RANDOM_STATE.fullmatch(path.name):
-            kinds.setdefault((match["stem"], match["suffix"]), {}).setdefault(int(match["rank"] or 0), path)
+    for match, path in found:
+        kinds.setdefault((match["stem"], match["suffix"]), {}).setdefault(int(match["rank"] or 0), path)
     files = {}
     for (stem, suffix), saved in kinds.items():
         in_turn = [saved[rank] for rank in sorted(saved)]
@@ -35,14 +35,15 @@ def _trainer_state(path: Path, micro_batch: int | None) -> FileLayout:
 
 
 def trainer_files(
-    files: Mapping[str, Path], beside: Path, tags: Sequence[Path], world_size: int, micro_batch: int | None
+    files: Mapping[str, Path], beside: Path, world_size: int, micro_batch: int | None
 ) -> dict[str, FileLayout]:
-    """What becomes of a step's `files`. `beside` is the place of the tags in it, and `tags` are on each node."""
-    of_ranks = [path for tag in tags for path in children_of(tag.parent)]
-    layouts = {str(beside / name): whole_copy(path) for name, path in _random_states(of_ranks, world_size).items()}
+    """What becomes of a step's `files`. `beside` is the place of the tags in it."""
+    layouts, of_ranks = {}, []
     for name, path in files.items():
-        if name == TRAINER_STATE:
-            layouts[name] = _trainer_state(path, micro_batch)
-        elif Path(name).parent != beside or not RANDOM_STATE.fullmatch(path.name):
-            layouts[name] = whole_copy(path)
-    return layouts
+        if Path(name).parent == beside and (match := RANDOM_STATE.fullmatch(path.name)):
+            of_ranks.append((match, path))
+        else:
+            layouts[name] = _trainer_state(path, micro_batch) if name == TRAINER_STATE else whole_copy(path)
+    return layouts | {
+        str(beside / name): whole_copy(path) for name, path in _random_states(of_ranks, world_size).items()
+    }
