@@ -82,7 +82,7 @@ def write_step(step: Path, llama: Llama, stage: int, ranks: int, frozen: bool) -
             frozen_param_shapes=OrderedDict((name, tensor.shape) for name, tensor in base.items()),
             frozen_param_fragments=OrderedDict((name, parts[rank].clone()) for name, parts in fragments.items()),
             # The client's state, so that no two pickles are equal.
-            random_state=random.Random(rank).getstate(),
+            random_state=None if copied else random.Random(rank).getstate(),
             seed=SEED,
         )
         if stream:

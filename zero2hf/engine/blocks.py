@@ -8,12 +8,13 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
-from zero2hf.engine.reader import Reader
+from zero2hf.engine.reader import Reader, merge_factor
 from zero2hf.tensors import LazyTensor, Read, Storage, Stored, lazy
 
 _BLOCKS_IN_A_TASK = 4096
 _MANY_RANKS = 128
 _MERGED_BYTES_PER_ELEMENT = 8  # what `Reader.prefetch` has room for, for each element of a full block
+_SHORT_READ_BYTES = 2**15  # Python takes longer over one than the kernel does
 
 
 class Block(NamedTuple):
@@ -57,7 +58,7 @@ def _cost_of(tensor: LazyTensor, start: int, stop: int) -> int:
     if stop - start == tensor.numel and (read := next(tensor.reads(start, stop), None)):
         nbytes = read.nbytes * len(read.storages)  # with the padding, which may be most of it
         if len(read.storages) >= _MANY_RANKS:
-            return max(-(-nbytes // _MERGED_BYTES_PER_ELEMENT), tensor.numel // 4)
+            return max(-(-nbytes // _MERGED_BYTES_PER_ELEMENT), tensor.numel // 4) // merge_factor(len(read.storages))
     return stop - start
 
 
@@ -98,8 +99,22 @@ def run_task(
         work(block)
 
 
+def _thinly_spread_over(tensors: Sequence[LazyTensor]) -> int:
+    """The number of ranks, if they are many and most of the work is short reads from each. Otherwise 0."""
+    reads = [read for tensor in tensors if tensor.numel and (read := next(tensor.reads(0, tensor.numel), None))]
+    calls = [len(read.storages) for read in reads]
+    is_thin = sum(tensor.nbytes for tensor in tensors) < _SHORT_READ_BYTES * sum(calls)
+    return max(calls) if is_thin and max(calls) >= _MANY_RANKS else 0
+
+
 def for_each_block(tensors: Sequence[LazyTensor], reader: Reader, work: Callable[[Block], None]) -> None:
     """Call `work` on the reader's threads. The blocks do not depend on how many there are."""
     computes = any(tensor.needs_torch for tensor in tensors)
     reads = partial(_reads_of_task, tensors)
-    reader.run(lambda task: run_task(task, tensors, reader, work), tasks_of(tensors), computes, reads)
+    reader.run(
+        lambda task: run_task(task, tensors, reader, work),
+        tasks_of(tensors),
+        computes,
+        reads,
+        _thinly_spread_over(tensors),
+    )

@@ -59,13 +59,26 @@ def _torch_on_one_thread() -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+def _wait_for_idle_cores(stop: threading.Event, is_waiting: Callable[[], bool], cores: float) -> None:
+    """Reads also come late when they wait for a core or the GIL, and more threads would make that worse."""
+    while True:
+        used = time.process_time()
+        if stop.wait(_POLL_SECONDS) or (is_waiting() and time.process_time() - used < cores * _POLL_SECONDS):
+            return
+
+
 def run_all(
-    work: Callable[[Task], None], tasks: Iterable[Task], threads: int, is_waiting: Callable[[], bool] | None = None
+    work: Callable[[Task], None],
+    tasks: Iterable[Task],
+    threads: int,
+    is_waiting: Callable[[], bool] | None = None,
+    needs_gil: bool = False,
 ) -> None:
     """Draw tasks lazily and stop at the first failure. No thread outlives the call, even on Ctrl-C.
 
-    An executor's `map` would create every task up front, and there may be millions. With `is_waiting`,
-    threads beyond `busy_threads` start only while it says that the work is waiting for storage.
+    An executor's `map` would create every task up front, and there may be millions. With `is_waiting`, threads
+    beyond `busy_threads` start only while it says that the work is waiting for storage. So do all but the first
+    if the work mostly `needs_gil`: handing that over at every system call makes two threads slower than one.
     """
     pending = iter(tasks)
     lock, stop = threading.Lock(), threading.Event()
@@ -91,21 +104,13 @@ def run_all(
                 running -= 1
                 changed.notify_all()
 
-    def wait_for_idle_cores(is_waiting: Callable[[], bool]) -> None:
-        """Reads also come late when they wait for a core or the GIL, and more threads would make that worse."""
-        while True:
-            used = time.process_time()
-            if stop.wait(_POLL_SECONDS) or (
-                is_waiting() and time.process_time() - used < _IDLE * _POLL_SECONDS * cores
-            ):
-                return
-
-    cores, at_once = _cores(), busy_threads()
+    at_once, idle_below = (1, _IDLE) if needs_gil else (busy_threads(), _IDLE * _cores())
     with _torch_on_one_thread():
         try:
             for started in range(threads):
                 if started >= at_once and is_waiting:
-                    wait_for_idle_cores(is_waiting)
+                    _wait_for_idle_cores(stop, is_waiting, idle_below)
+                    at_once *= 2
                 if not stop.is_set():
                     threading.Thread(target=drain, name="zero2hf").start()
             stop.wait()
@@ -118,10 +123,11 @@ def run_all(
 
 
 def map_in_order(function: Callable[[Task], Result], tasks: Iterable[Task], threads: int) -> list[Result]:
+    """For reading metadata, which is Python's work unless storage is slow."""
     results: dict[int, Result] = {}
 
     def work(numbered: tuple[int, Task]) -> None:
         results[numbered[0]] = function(numbered[1])
 
-    run_all(work, enumerate(tasks), threads)
+    run_all(work, enumerate(tasks), threads, lambda: True, needs_gil=True)
     return [results[index] for index in range(len(results))]

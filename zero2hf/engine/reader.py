@@ -38,6 +38,11 @@ class _Buffers(threading.local):
         self.prefetched: dict[Read, tuple[memoryview, int, int]] = {}  # data, row length, start in a row
 
 
+def merge_factor(ranks: int) -> int:
+    """How many times larger merged reads may be, with as many times fewer threads. Each visits every rank."""
+    return min(max(ranks // 2048, 1), 8)
+
+
 def _allocate(nbytes: int) -> memoryview:
     """Fresh pages. Unlike a bytearray's, they are first touched without the GIL, and go back to the system at once."""
     return memoryview(mmap.mmap(-1, max(nbytes, BLOCK_BYTES // 4), mmap.MAP_PRIVATE))
@@ -96,16 +101,21 @@ class Reader:
         tasks: Iterable[Task],
         computes: bool = False,
         reads_of: Callable[[Task], Iterable[Read]] = lambda task: (),
+        thin_ranks: int = 0,
     ) -> None:
         """Run tasks that read through this reader, on as many of its threads as the storage calls for.
 
         If they compute with torch, no thread is added just to wait, since each keeps some 20 MB of temporaries.
-        What `reads_of` foretells is fetched ahead from buckets.
+        What `reads_of` foretells is fetched ahead from buckets. With `thin_ranks`, the work is short reads from
+        that many files.
         """
+
+        def is_waiting() -> bool:
+            return not computes and self._descriptors.are_slow()
+
+        threads = -(-self.threads // merge_factor(thin_ranks))
         with closing(self._fetcher.ahead_of(tasks, reads_of)) as ahead:
-            run_all(
-                lambda held: work(held[0]), ahead, self.threads, lambda: not computes and self._descriptors.are_slow()
-            )
+            run_all(lambda held: work(held[0]), ahead, threads, is_waiting, needs_gil=bool(thin_ranks))
 
     @contextmanager
     def borrow(self, nbytes: int) -> Iterator[memoryview]:
@@ -198,7 +208,8 @@ class Reader:
         self._local.prefetched = {}
         runs = [run for run in runs if len(run) > 1]
         wanted = sum(read.nbytes * len(read.storages) for run in runs for read in run)
-        room = self.buffer("prefetch", min(wanted, 2 * BLOCK_BYTES))
+        ranks = max((len(run[0].storages) for run in runs), default=0)
+        room = self.buffer("prefetch", min(wanted, 2 * BLOCK_BYTES * merge_factor(ranks)))
         for run in runs:
             merged = Read(run[0].storages, run[0].offset, sum(read.nbytes for read in run))
             total = merged.nbytes * len(merged.storages)

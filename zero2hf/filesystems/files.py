@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -118,18 +118,21 @@ def real_path(path: Path) -> Path:
     return Path(os.path.realpath(path)) if is_local(path) else path
 
 
-def link_chain(path: Path) -> Iterator[Path]:
-    """Every directory entry that opening `path` goes through, each under its folder's real path."""
-    pending, seen = [path], set()
+def link_chain(*paths: Path) -> Iterator[Path]:
+    """Every directory entry that opening `paths` goes through, each under its folder's real path."""
+    pending, seen, real_folder = list(paths), set(), cache(real_path)
+    visited = set()  # as they were spelled; thousands of ranks share their folders
     while pending:
-        spelled = pending.pop()
-        for step in (spelled, *spelled.parents[:-1]):
-            entry = real_path(step.parent) / step.name
-            if entry not in seen and step.name != "..":
-                seen.add(entry)
-                yield entry
-                if is_link(entry):
-                    pending.append(entry.parent / os.readlink(entry))
+        if (step := pending.pop()) in visited or step == step.parent:
+            continue
+        visited.add(step)
+        pending.append(step.parent)
+        entry = real_folder(step.parent) / step.name
+        if entry not in seen and step.name != "..":
+            seen.add(entry)
+            yield entry
+            if is_link(entry):
+                pending.append(entry.parent / os.readlink(entry))
 
 
 def source_file(path: Path) -> SourceFile:

@@ -74,8 +74,8 @@ class ReplacementRule:
         self._finite = FiniteCheck(plan.buffers, source.model_options.allow_nonfinite)
         tensors = (each.tensor for folder in plan.folders for file in folder.files.values() for each in file.placements)
         inputs = {storage.file.path for storage in storages_of(tensors)}
-        self._inputs = {entry for path in inputs if is_local(path) or in_bucket(path) for entry in link_chain(path)}
-        self._needs = {entry for path in plan.needs for entry in link_chain(path)}
+        self._inputs = set(link_chain(*(path for path in inputs if is_local(path) or in_bucket(path))))
+        self._needs = set(link_chain(*plan.needs))
         self._known: dict[object, int | None] = {}
 
     def _once(self, path: Path, question: object, answer: Callable[[], int | None]) -> int | None:

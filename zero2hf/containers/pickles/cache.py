@@ -102,7 +102,7 @@ class PrefixCache(PickleCache):
         """The prefix that a pickle starts with. Comparing all bytes is many times faster than hashing them."""
         candidates = [prefix for prefix in self._prefixes if len(prefix.data) <= member.nbytes]
         for start in range(0, member.nbytes, _COMPARED_BYTES) if candidates else ():
-            data = member.source.read(member.offset + start, min(_COMPARED_BYTES, member.nbytes - start))
+            data = memoryview(member.source.read(member.offset + start, min(_COMPARED_BYTES, member.nbytes - start)))
             candidates = [each for each in candidates if each.data.startswith(data[: len(each.data) - start], start)]
             whole = next((each for each in candidates if len(each.data) <= start + len(data)), None)
             if whole or not candidates:

@@ -51,7 +51,7 @@ class Skeleton(skeleton.Skeleton):
         never_saved = internals.never_saved(self.model)
         self.required = [name for name in self.shapes if name not in never_saved]
         # Tens of thousands of experts are asked about and traced several times, at seconds each time.
-        self._target = cache(self.conversions.target)
+        self._target, self._renamed = cache(self.conversions.target), cache(self.conversions.renamed)
         self._last_load: tuple[dict[str, LazyTensor], dict[str, LazyTensor]] | None = None
 
     @contextmanager
@@ -117,7 +117,7 @@ class Skeleton(skeleton.Skeleton):
         return skeleton.Whole(whole, placed)
 
     def renamed(self, name: str) -> str:
-        return self.conversions.renamed(name)
+        return self._renamed(name)
 
     def target(self, name: str) -> str | None:
         return self._target(name)
