@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from . import (
+    buckets,
     compare,
     distributed,
     fsdp,
@@ -118,6 +119,7 @@ RACES = {
     "most-ranks": Entry(
         lambda setup: many_ranks.race(setup.folder, setup.repeat, [(3, many_ranks.MOST, False)]), by_default=False
     ),
+    "buckets": Entry(buckets.race, by_default=False),
     "giant-plans": Entry(lambda setup: giants.plans(setup.folder, setup.repeat), by_default=False),
     "capped-7b": Entry(capped, by_default=False),
 }
