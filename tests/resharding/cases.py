@@ -21,6 +21,13 @@ CASES = {
     "fsdp_over_tp": Case("fsdp_over_tp", "llama", {"tp": 4}),
     "fsdp_lora": Case("fsdp", "llama", {"tp": 4, "dtype": "bf16"}, {"target_modules": _LINEAR}),
     "fsdp_dora": Case("hsdp", "gpt2", {"tp": 2}, {"use_dora": True, "fan_in_fan_out": True}, is_counted=False),
+    "fsdp_expert_lora": Case(
+        "fsdp",
+        "qwen3_moe",
+        {"tp": 2},
+        {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
+        is_counted=False,
+    ),
     "zero": Case("zero", "qwen2", {"tp": 4}),
     "zero_masters": Case("zero", "mixtral", {"tp": 2, "dtype": "fp32"}, is_counted=False),
     "zero_lora": Case(

@@ -111,8 +111,8 @@ def _of_adapters(new_model, fsdp, zero):
     job, outcomes = fsdp(model), {}
     with zero2hf.LiveResharding(job.model, dtype="fp16") as live:
         good, alone = dict(live.weights()), fsdp(new_model("llama", {"target_modules": ["q_proj"]}))
-        with zero2hf.LiveResharding(alone.model, dtype="fp16") as other:
-            outcomes["inactive adapter"] = all(torch.equal(each, good[name]) for name, each in other.weights())
+        other = zero2hf.LiveResharding(alone.model, dtype="fp16").weights()  # which outlives what made it
+        outcomes["inactive adapter"] = all(torch.equal(each, good[name]) for name, each in other)
         a, b = [each for name, each in job.local().items() if ".0.self_attn.q_proj.lora_" in name and "default" in name]
         with _changed(a, lambda each: each.fill_(1e3)), _changed(b, lambda each: each.fill_(1e3)):
             outcomes["merge overflows"] = _into(live, good)

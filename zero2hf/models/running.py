@@ -77,9 +77,12 @@ class RunningModule(RunningModel):
 
     def __init__(self, model: torch.nn.Module, options: Options) -> None:
         self._module, self._chosen = model, options.model.adapter
-        self._peft: Any = next((each.peft_config for each in model.modules() if "peft_config" in vars(each)), {})
+        self._peft: Any = next((each.peft_config for each in model.modules() if hasattr(each, "peft_config")), {})
+        self._layers: list[Any] = [each for each in model.modules() if "merged_adapters" in vars(each)]
         self.adapter = self._adapter_to_merge()
-        saved = self._saved()
+        saved = model.state_dict(keep_vars=True)
+        others = {name for name, parsed in parse_names(saved, ()).items() if self.adapter not in (None, parsed.adapter)}
+        saved = {name: each for name, each in saved.items() if isinstance(each, torch.Tensor) and name not in others}
         parameters = {id(each) for each in model.parameters()}
         first_names: dict[int, str] = {}
         self.description = {}
@@ -99,12 +102,11 @@ class RunningModule(RunningModel):
         """A tensor from its parts by place. Raises `ValueError` if they do not make it."""
 
     def _adapter_to_merge(self) -> str | None:
-        layers: list[Any] = [each for each in self._module.modules() if "merged_adapters" in vars(each)]
-        if any(layer.merged_adapters for layer in layers):
+        if any(layer.merged_adapters for layer in self._layers):
             raise ModelError("The adapter is merged into the model already. Call unmerge_adapter() first.")
         if self._chosen and self._chosen not in self._peft:
             raise UsageError(f"The model has no adapter '{self._chosen}'. It has: {some(self._peft, 9) or 'none'}.")
-        active = {name for layer in layers for name in layer.active_adapters} or set(self._peft)
+        active = {name for layer in self._layers for name in layer.active_adapters} or set(self._peft)
         if len(active) > 1 and not self._chosen:
             raise UsageError(f"The adapters {some(sorted(active), 9)} are active. Say which to merge with adapter=.")
         name = self._chosen or next(iter(active), None)
@@ -112,17 +114,12 @@ class RunningModule(RunningModel):
             raise ModelError(f"The adapter '{name}' uses {method.value}, and only LoRA can be merged on the way.")
         return name
 
-    def _saved(self) -> dict[str, torch.Tensor]:
-        """The state dict, less other adapters. Asking for it makes FSDP reshard what a forward pass left whole."""
-        saved = self._module.state_dict(keep_vars=True)
-        others = {name for name, parsed in parse_names(saved, ()).items() if parsed.adapter != self.adapter}
-        left_out = others if self.adapter else ()
-        return {name: each for name, each in saved.items() if isinstance(each, torch.Tensor) and name not in left_out}
-
     def tensors(self) -> dict[str, torch.Tensor]:
         if self._adapter_to_merge() != self.adapter:
             raise ModelError(f"The adapter '{self.adapter}' is no longer the active one. Name one with adapter=.")
-        return {name: self.local_part(name, tensor).values for name, tensor in self._saved().items()}
+        saved = self._module.state_dict(keep_vars=True)  # which makes FSDP reshard what a forward pass left whole
+        parts = {name: self.local_part(name, saved[name]) for name in self.description if name in saved}
+        return {name: part.values for name, part in parts.items() if part.place == self.description[name].local[0]}
 
     def _weights(self, descriptions: Sequence[Mapping[str, _Described]], holdings: Holdings) -> dict[str, Weight]:
         weights: dict[str, Weight] = {}
@@ -174,7 +171,10 @@ class RunningModule(RunningModel):
         precision = main_dtype(Constant(w.dtype, w.tensor.shape) for w in base if w.tensor)
         lora = self.adapter and json.loads(json.dumps(self._peft[self.adapter].to_dict(), default=sorted))
         options = replace(options, merge_lora=bool(lora), adapter=self.adapter, needs_model=True)
-        found = Notes(silent=True)  # its remarks are about files
+        found = Notes(silent=True)
         with mounted({str(LOCATION.tag): MemoryFolder({"config.json": json_bytes(document)})}):
             builder = ModelBuilder(LOCATION, Hints(lora=lora or None), options, found)
-            return builder.build(Checkpoint(LOCATION, weights, precision))
+            model = builder.build(Checkpoint(LOCATION, weights, precision))
+        for warning in (each for each in found.warnings if " file" not in each):  # nothing is written here
+            notes.warn(warning)
+        return model

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Generator, Sequence
+import weakref
+from collections.abc import Callable, Generator, Hashable, Sequence
 from contextlib import ExitStack
 from enum import Enum
 from functools import cached_property, partial
@@ -38,7 +39,7 @@ from zero2hf.text import some
 from zero2hf.transforms import cast_model
 
 _Outcome = TypeVar("_Outcome")
-_MERGE_BYTES = 8  # for each element of a block: itself and its update, in float32
+_MERGE_BYTES = 16  # for each element of a block, in float32: itself, its update, their sum, and the block before
 
 
 class _Call(Enum):
@@ -99,20 +100,23 @@ class Session:
     def __init__(self, model: Any, config: Any, request: Callable[[], Options], rank: int | None, check: bool) -> None:
         if not dist.is_initialized():
             raise UsageError("Live resharding runs inside a job. Call torch.distributed.init_process_group first.")
-        with ExitStack() as stack:
+        with ExitStack() as stack, ExitStack() as on_request:
             self._hosts = hosts = stack.enter_context(joined())
             self._devices = DeviceGroup()
-            stack.callback(self._devices.close)
+            # Ending an NCCL group may wait for the other processes, so that never happens unasked.
+            (on_request if self._devices.accelerator else stack).callback(self._devices.close)
             given = _all_or_none(hosts, request)
             self._running = _all_or_none(hosts, lambda: _running(model, given))
-            shared = type(self._running), given.source, given.model, given.general.bucket_size, check
-            if len(set(hosts.gather((*shared, given.layout == LayoutRequest())))) > 1:
+            has_layout = given.layout != LayoutRequest()
+            shared = type(self._running), given.source, given.model, given.general.bucket_size, check, has_layout
+            if any(each != shared for each in hosts.gather(shared)):
                 raise UsageError("The processes gave different options or kinds of model. Give the same in all.")
             descriptions = hosts.gather(self._running.description)
             _all_or_none(hosts, lambda: self._plan(descriptions, config, given, rank, check))
             self._fetching = next(schedule([self._sources.fetches()], hosts, self._bucket_size))
             self._waves: dict[_Call, list[Wave]] = {}
-            self.close = stack.pop_all().close
+            on_request.callback(weakref.finalize(self, stack.pop_all().close))
+            self.close = on_request.pop_all().close
 
     def _plan(self, descriptions: list[Any], config: Any, given: Options, rank: int | None, check: bool) -> None:
         self._bucket_size = given.general.bucket_size // ALIGNMENT * ALIGNMENT
@@ -192,11 +196,15 @@ class Session:
             self._sources.make_room_for_fetches(memory)
         return memory
 
+    def _read(self, memory: Memory, source: Hashable) -> torch.Tensor:
+        """Through this, a pass keeps its session, and so its groups, alive."""
+        return self._sources.read(memory, source)
+
     def _checked(self, call: _Call, checks: Checks, memory: Memory) -> Delivery:
         """Whatever has failed in this process, it takes part in the same collectives as the others."""
         with checks.noting():
             tensors = self._tensors_for(call)
-        buckets, read = Buckets.on(memory.device, self._bucket_size), partial(self._sources.read, memory)
+        buckets, read = Buckets.on(memory.device, self._bucket_size), partial(self._read, memory)
         for each in self._fetching:
             each.send(self._devices, buckets, None if checks.error else read, {})
             each.unpack(buckets, dict(enumerate(memory.fetched.values())))

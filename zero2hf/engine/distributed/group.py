@@ -75,7 +75,8 @@ class Group:
 
     def close(self) -> None:
         """End gloo's threads. One that lets go of a tensor while Python exits would abort the process."""
-        dist.destroy_process_group(self._handle)
+        if dist.is_initialized():  # or the program has destroyed all groups
+            dist.destroy_process_group(self._handle)
         del self._handle
 
     @contextmanager

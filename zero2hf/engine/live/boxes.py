@@ -169,19 +169,21 @@ def pieces_of(tensor: LazyTensor, box: Box | None = None, casts: tuple[DType, ..
         yield Piece(tensor, box.coalesced(), _roundings(tensor.dtype, casts))
 
 
-def _in_memory(box: Box, source: torch.Tensor) -> Iterator[Box]:
-    if source.is_contiguous():
-        return iter([box.shifted(-int(source.storage_offset()))])
-    return _in_view(box, source.shape, source.stride(), int(source.storage_offset()))
+def _in_memory(box: Box, source: torch.Tensor, target: torch.Tensor) -> Iterator[Box]:
+    """`box` by the tensors' strides, and from their first elements."""
+    if source.is_contiguous() and target.is_contiguous():
+        yield box
+        return
+    for part in _in_view(box, source.shape, source.stride(), 0):
+        yield from (each.flipped() for each in _in_view(part.flipped(), target.shape, target.stride(), 0))
 
 
 def copy_box(source: torch.Tensor, target: torch.Tensor, box: Box, roundings: Sequence[DType] = ()) -> None:
     """The tensors may have any strides. A last rounding to the target's dtype takes no memory."""
-    for part in _in_memory(box, source):
-        for there, here, axes in _in_memory(part.flipped(), target):
-            shape, target_strides, source_strides = zip(*axes, strict=True) if axes else ((), (), ())
-            values = source.as_strided(shape, source_strides, here)
-            for number, dtype in enumerate(roundings, 1):
-                if number < len(roundings) or dtype.as_torch != target.dtype:
-                    values = values.to(dtype.as_torch)
-            target.as_strided(shape, target_strides, there).copy_(values)
+    for here, there, axes in _in_memory(box, source, target):
+        shape, source_strides, target_strides = zip(*axes, strict=True) if axes else ((), (), ())
+        values = source.as_strided(shape, source_strides, source.storage_offset() + here)
+        for number, dtype in enumerate(roundings, 1):
+            if number < len(roundings) or dtype.as_torch != target.dtype:
+                values = values.to(dtype.as_torch)
+        target.as_strided(shape, target_strides, target.storage_offset() + there).copy_(values)

@@ -84,7 +84,7 @@ class Holdings:
             tensor, dtype, shape = found.get(name), stored.dtype, list(stored.shape)
             if tensor is None or (tensor.dtype, list(tensor.shape)) != (dtype.as_torch, shape):
                 raise ModelError(
-                    f"{name} is no longer a {dtype} tensor of the shape {shape}. Plan the resharding again."
+                    f"{name} is no longer the {dtype} tensor of the shape {shape} that it was. Plan again."
                 )
             if fault := unusable(tensor, device):
                 raise ModelError(f"{name} {fault}")

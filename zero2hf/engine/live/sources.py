@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -141,8 +142,10 @@ class Sources:
         )
         small = []
         for number, each in enumerate(tensor.small):
-            low, high = (row * each.numel // each.shape[0] for row in (first, last))
-            box = Box.run(low, high, low) if number < tensor.by_row else Box.run(0, each.numel)
+            box = Box.run(0, each.numel)
+            if number < tensor.by_row:
+                length = math.prod(each.shape[1:])
+                box = Box.run(first * length, last * length, first * length)
             small.append(self._assembling(each, box, each.shape, torch.float32))
 
         def make(memory: Memory) -> torch.Tensor:

@@ -26,12 +26,12 @@ class DeviceGroup(Group):
         self.bytes_received = 0
         backends = dict(pair.split(":") for pair in dist.get_backend_config(self._handle).split(","))
         kinds = (kind for kind, backend in backends.items() if kind != "cpu" and backend != "gloo")
-        self._accelerator = next((kind for kind in kinds if torch.get_device_module(kind).is_available()), None)
+        self.accelerator = next((kind for kind in kinds if torch.get_device_module(kind).is_available()), None)
 
     def device_for(self, tensors: Sequence[torch.Tensor]) -> torch.device:
         """NCCL and its like work on the current device. gloo follows the tensors."""
-        if self._accelerator:
-            return torch.device(self._accelerator, torch.get_device_module(self._accelerator).current_device())
+        if self.accelerator:
+            return torch.device(self.accelerator, torch.get_device_module(self.accelerator).current_device())
         return next((each.device for each in tensors if not (each.is_cpu or each.is_meta)), torch.device("cpu"))
 
     def all_to_all(self, buckets: Buckets, sent: list[int], received: list[int]) -> None:
