@@ -12,6 +12,7 @@ from . import (
     fsdp,
     giants,
     inputs,
+    live,
     many_ranks,
     measure,
     megatron,
@@ -115,6 +116,7 @@ RACES = {
     "fsdp": Entry(fsdp.race),
     "megatron": Entry(lambda setup: megatron.race(setup.folder, setup.llama, setup.repeat, PEERS, TOOL)),
     "reshard": Entry(lambda setup: reshard.race(setup.folder, setup.llama, setup.repeat, PEERS, TOOL)),
+    "live": Entry(live.race),
     "many-ranks": Entry(lambda setup: many_ranks.race(setup.folder, setup.repeat)),
     "most-ranks": Entry(
         lambda setup: many_ranks.race(setup.folder, setup.repeat, [(3, many_ranks.MOST, False)]), by_default=False
