@@ -93,8 +93,7 @@ def run_task(
     merge_reads: bool = True,
 ) -> None:
     """Call `work` for each block of a task, after fetching their neighbouring reads as one."""
-    mergeable = task if merge_reads and len(task) > 1 else []
-    reader.prefetch(_reads_of_task(tensors, mergeable))
+    reader.prefetch(_reads_of_task(tensors, task) if merge_reads and len(task) > 1 else ())
     for block in task:
         work(block)
 

@@ -7,7 +7,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import closing, contextmanager
+from contextlib import closing
 from typing import TYPE_CHECKING
 
 from zero2hf.containers.bundle import read_storage
@@ -46,6 +46,27 @@ def merge_factor(ranks: int) -> int:
 def _allocate(nbytes: int) -> memoryview:
     """Fresh pages. Unlike a bytearray's, they are first touched without the GIL, and go back to the system at once."""
     return memoryview(mmap.mmap(-1, max(nbytes, BLOCK_BYTES // 4), mmap.MAP_PRIVATE))
+
+
+class _Loan:
+    """A class, since every block takes one and `contextmanager` costs five times as much."""
+
+    __slots__ = ("_memory", "_nbytes", "_spare")
+
+    def __init__(self, spare: list[memoryview], nbytes: int) -> None:
+        self._spare, self._nbytes = spare, nbytes
+
+    def __enter__(self) -> memoryview:
+        try:
+            memory = self._spare.pop()
+        except IndexError:
+            memory = memoryview(b"")
+        self._memory = memory if len(memory) >= self._nbytes else _allocate(self._nbytes)
+        return self._memory[: self._nbytes]
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if error is None:
+            self._spare.append(self._memory)
 
 
 def _change_in(file: SourceFile) -> CheckpointError | None:
@@ -117,17 +138,9 @@ class Reader:
         with closing(self._fetcher.ahead_of(tasks, reads_of)) as ahead:
             run_all(lambda held: work(held[0]), ahead, threads, is_waiting, needs_gil=bool(thin_ranks))
 
-    @contextmanager
-    def borrow(self, nbytes: int) -> Iterator[memoryview]:
+    def borrow(self, nbytes: int) -> _Loan:
         """Lend the memory that was given back last, which is the likeliest to be in cache."""
-        try:
-            memory = self._spare.pop()
-        except IndexError:
-            memory = memoryview(b"")
-        if len(memory) < nbytes:
-            memory = _allocate(nbytes)
-        yield memory[:nbytes]
-        self._spare.append(memory)
+        return _Loan(self._spare, nbytes)
 
     def buffer(self, use: str, nbytes: int) -> memoryview:
         """This thread's memory for one purpose, reused because fresh pages cost more than a read."""
@@ -198,6 +211,7 @@ class Reader:
 
         On many ranks a small tensor is a few bytes in each file; its neighbours make the read worth a call.
         """
+        self._local.prefetched = {}
         runs: list[list[Read]] = []
         for read in reads:
             last = runs[-1][-1] if runs else None
@@ -205,10 +219,10 @@ class Reader:
                 runs[-1].append(read)
             else:
                 runs.append([read])
-        self._local.prefetched = {}
-        runs = [run for run in runs if len(run) > 1]
+        if not (runs := [run for run in runs if len(run) > 1]):
+            return
         wanted = sum(read.nbytes * len(read.storages) for run in runs for read in run)
-        ranks = max((len(run[0].storages) for run in runs), default=0)
+        ranks = max(len(run[0].storages) for run in runs)
         room = self.buffer("prefetch", min(wanted, 2 * BLOCK_BYTES * merge_factor(ranks)))
         for run in runs:
             merged = Read(run[0].storages, run[0].offset, sum(read.nbytes for read in run))

@@ -46,7 +46,7 @@ class Descriptors:
 
     def read_into(self, file: SourceFile, offset: int, buffer: memoryview) -> None:
         """`pread`, not `mmap`: a truncated file or a network fault is then an error and not SIGBUS."""
-        if not is_local(file.path):
+        if file not in self._open and not is_local(file.path):
             started = time.perf_counter()
             buffer[:] = fetch(file, offset, len(buffer))
             if in_bucket(file.path):

@@ -131,8 +131,10 @@ class Cast(LazyTensor):
 
     def fill_and_check(self, start: int, out: Bits, loader: Loader) -> bool:
         """`fill`, which learns on the way whether all values are finite."""
-        with self.source.borrowed(start, start + len(out), loader) as source:
-            return convert(source, self.source.dtype, out, self.dtype)
+        source = self.source
+        with loader.borrow(len(out) * source.dtype.itemsize) as data:
+            source.fill(start, bits := bits_in(data, source.dtype), loader)
+            return convert(bits, source.dtype, out, self.dtype)
 
 
 def cast(tensor: LazyTensor, dtype: DType) -> LazyTensor:

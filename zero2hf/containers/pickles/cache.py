@@ -18,7 +18,7 @@ from zero2hf.containers.read_ahead import ReadAhead
 from zero2hf.filesystems.files import MALFORMED, LimitExceeded
 
 _PREFIXES_KEPT = 32  # more than a node has GPUs
-_COMPARED_BYTES = 2**20
+_COMPARED_BYTES = 2**18  # stays in cache from the read to the comparison
 # A device where a storage's identifier has it: between the memo entry of its key and its own.
 _DEVICE = re.compile(rb"X[\x05-\x08]\0\0\0(?:cuda|xpu|hpu|npu|mlu|sdaa):\d\d?(?=[qr])")
 

@@ -79,10 +79,11 @@ class Fit:
         A checkpoint records its ties. So where frozen weights were left out, a trained tensor is not the
         twin of a name that is simply absent, whatever the config says: that one was frozen, and apart.
         """
-        trained = {self.model_name(name) for name, weight in self.parts.base.items() if weight.role is Role.TRAINED}
+        weights = self.parts.base if self.may_lack_frozen else {}
+        trained = {self.model_name(name) for name, weight in weights.items() if weight.role is Role.TRAINED}
         for tie in self.skeleton.ties:
             for name, twin in permutations(tie, 2):
-                if name not in own and twin in own and not (self.may_lack_frozen and twin in trained):
+                if name not in own and twin in own and twin not in trained:
                     yield name, twin
 
     def unfilled(self) -> list[str]:
