@@ -14,6 +14,7 @@ import importlib
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 TRIED = {"torch": ("2.13.",), "transformers": ("5.27.",)}
@@ -70,6 +71,13 @@ _STAND_INS = {
 }
 
 
+@cache
+def _stand_in(importer: object, module: str, is_from_import: bool) -> _StandIn | None:
+    importers, stand_in = _STAND_INS[module]
+    result = module if is_from_import else module.partition(".")[0]  # `import a.b` gives `a`
+    return stand_in if stand_in.__name__ == result and re.fullmatch(importers, str(importer)) else None
+
+
 def _import(
     name: str,
     globals: Mapping[str, object] | None = None,
@@ -77,15 +85,12 @@ def _import(
     fromlist: Sequence[str] | None = (),
     level: int = 0,
 ) -> Any:
-    importer = str(globals.get("__name__")) if globals else ""
-    if importer.startswith(_UNTRIED_CODE):
+    importer = globals.get("__name__") if globals else None
+    if name in _STAND_INS and name not in sys.modules and (stand_in := _stand_in(importer, name, bool(fromlist))):
+        return stand_in
+    if isinstance(importer, str) and importer.startswith(_UNTRIED_CODE):
         builtins.__import__ = _real_import
         importlib.import_module("torch._dynamo")  # which imports the rest
-    elif name in _STAND_INS and name not in sys.modules:
-        importers, stand_in = _STAND_INS[name]
-        result = name if fromlist else name.partition(".")[0]  # `import a.b` gives `a`
-        if stand_in.__name__ == result and re.fullmatch(importers, importer):
-            return stand_in
     return _real_import(name, globals, locals, fromlist, level)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from zero2hf.tensors import lazy
@@ -13,6 +14,11 @@ from zero2hf.tensors.stored import Stored
 
 
 def contiguous_strides(shape: Sequence[int]) -> Shape:
+    return _strides_of(tuple(shape))
+
+
+@lru_cache(maxsize=1024)  # tens of thousands of experts have a few shapes
+def _strides_of(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
@@ -21,6 +27,7 @@ def _extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
+@lru_cache(maxsize=1024)
 def _coalesce(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
     """The same walk through memory with the fewest axes."""
     axes: list[tuple[int, int]] = []

@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -131,6 +132,7 @@ class Converter(Renamer):
 
         self._core = core_model_loading
         self._lookup = self._transforms()
+        self._destination = cache(partial(self._route, transforms=self._lookup))
 
     def _transforms(self, legacy: bool = True) -> list[Any]:
         """Fresh ones, since each remembers whether it was used."""
@@ -149,17 +151,16 @@ class Converter(Renamer):
         return self._route(name, self._lookup, convert=False)[0]
 
     def target(self, name: str) -> str | None:
-        target = self._route(name, self._lookup)[0]
+        target = self._destination(name)[0]
         return target if target in self.names else None
 
     def load(self, saved: StateDict) -> StateDict:
-        transforms = self._transforms()
-        converters = [entry for entry in transforms if isinstance(entry, self._core.WeightConverter)]
+        converters = [entry for entry in self._transforms() if isinstance(entry, self._core.WeightConverter)]
         by_pattern = {pattern: entry for entry in converters for pattern in entry.source_patterns}
         loaded: StateDict = {}
         gathered: dict[str, Any] = {}
         for name in sorted(saved, key=self._core.dot_natural_key):
-            target, pattern = self._route(name, transforms)
+            target, pattern = self._destination(name)
             if target in self.names and pattern is None:
                 _put(loaded, target, saved[name])
             elif target in self.names:
