@@ -39,7 +39,8 @@ def checksums(tensors: Mapping[str, torch.Tensor], scratch: Buckets) -> dict[str
     sums = {}
     for name, tensor in tensors.items():
         sums[name] = total = keys.new_zeros(())
-        for block in torch.split(tensor.reshape(-1).view(torch.uint8), 4 * most) if tensor.numel() else ():
+        data = tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
+        for block in torch.split(data, 4 * most) if len(data) else ():
             words = -(-len(block) // 4)
             if len(block) % 4 or block.storage_offset() % 4:
                 packed[4 * words - 4 : 4 * words].zero_()
