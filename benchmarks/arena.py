@@ -13,7 +13,11 @@ TOOL = ("-m", "zero2hf")
 @dataclass(frozen=True)
 class Checkpoint:
     step: Path
-    size: str  # of the model, as in "1.1B"
+    parameters: int
+
+    @property
+    def size(self) -> str:
+        return f"{self.parameters / 1e9:.2g}B"
 
     @property
     def tag(self) -> Path:
@@ -50,7 +54,7 @@ class Setup:
             shutil.rmtree(partial, ignore_errors=True)
             inputs.write_full(partial / "opt_step-10", llama, self.stage, ranks)
             partial.rename(run)
-        return Checkpoint(run / "opt_step-10", f"{llama.parameters / 1e9:.2g}B")
+        return Checkpoint(run / "opt_step-10", llama.parameters)
 
     def title(self, race: str) -> str:
         return f"{race}: stage {self.stage}, {self.ranks} ranks"

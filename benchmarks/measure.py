@@ -39,7 +39,7 @@ class Contender:
 class Race:
     title: str
     contenders: list[Contender]
-    peer: Contender  # the one that ratios refer to
+    peer: Contender | None  # the one that ratios refer to; a race without contenders has only its remark
     remark: str = ""
 
 

@@ -11,6 +11,7 @@ from . import (
     distributed,
     fsdp,
     giants,
+    gil,
     inputs,
     live,
     many_ranks,
@@ -69,14 +70,6 @@ def merge(setup: Setup) -> Race:
     return Race(setup.title("merge"), [peer, tool], peer)
 
 
-def checks(setup: Setup) -> Race:
-    checkpoint, out = setup.checkpoint(), setup.output
-    unchecked = Contender("without checks", [PEERS / "unchecked.py", checkpoint.step, out], out)
-    contenders = [unchecked, Contender("zero2hf --raw", [*TOOL, checkpoint.step, out, "--raw"], out)]
-    measure.take_turns(contenders, checkpoint.step, setup.repeat)
-    return Race(setup.title("checks"), contenders, unchecked)
-
-
 def strip(setup: Setup) -> Race:
     checkpoint, out = setup.checkpoint(), setup.output
     step, tag = checkpoint.step, checkpoint.tag
@@ -106,11 +99,11 @@ RACES = {
     "convert": Entry(convert, at_every_stage=True),
     "convert-double": Entry(partial(convert, scale=2), at_every_stage=True),
     "streaming": Entry(streaming.race, at_every_stage=True),
+    "gil": Entry(gil.race),
     "script": Entry(script),
     "startup": Entry(startup.race),
     "slow-storage": Entry(slow_storage.race),
     "distributed": Entry(distributed.race),
-    "checks": Entry(checks),
     "strip": Entry(strip),
     "merge": Entry(merge),
     "fsdp": Entry(fsdp.race),

@@ -31,6 +31,8 @@ def header(llama: Llama, repeat: int) -> str:
 
 
 def table(race: Race) -> str:
+    if not race.peer:
+        return f"### {race.title}"
     lines = [
         f"### {race.title}\n",
         "| | seconds | range | peak RSS, MB | time / peer's | RSS / peer's | cache misses, MB |",

@@ -80,13 +80,15 @@ def _change_in(file: SourceFile) -> CheckpointError | None:
 class Reader:
     """One pass over source files. Nothing that was read is vouched for until `check` returns."""
 
+    looks_ahead = True  # whether the bytes after a read are likely to be read too
+
     def __init__(self, threads: int | None = None, checksums: bool = True, every_byte: Advance | None = None) -> None:
         """`every_byte` is told of each read, and makes the reader keep track of storages without a CRC too."""
         self._every_byte = every_byte
         self.threads = threads or THREADS
         self.fans_out = True  # whether helper threads may call `_read_part` for some ranks of a read
         self._checksums = checksums
-        self._descriptors = Descriptors()
+        self._descriptors = Descriptors(self.looks_ahead)
         self._fetcher = Fetcher(self._descriptors.read_into)
         self._crcs: dict[Storage, RunningCrc] = {}
         self._sound: set[Storage] = set()

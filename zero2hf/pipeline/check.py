@@ -52,7 +52,8 @@ def _read_everything(
         except CheckpointError as fault:
             failures.append(fault)
 
-    load_torch()
+    if any(tensor.needs_torch for tensor in distinct):
+        load_torch()
     with (
         progress("Checking", sum(storage.nbytes for storage in storages), options.shows_progress) as advance,
         Reader(options.num_proc, every_byte=advance) as reader,

@@ -88,6 +88,8 @@ class NodeReader(Reader):
     Lists by process go through `Group.exchange`: a process's `requests` are what the others are `asked`.
     """
 
+    looks_ahead = False  # what follows may be another process's
+
     def __init__(
         self,
         threads: int,
