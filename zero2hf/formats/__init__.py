@@ -36,7 +36,6 @@ STRIP_TARGETS = {
     "deepspeed": "zero2hf.formats.deepspeed.strip:StripTarget",
     "fsdp": "zero2hf.formats.fsdp.strip:StripTarget",
 }
-LIVE_SESSION = "zero2hf.formats.megatron.live.session:Session"
 # What reads the memory of a running job. A model belongs to the first that detects it.
 LIVE_SOURCES = (
     "zero2hf.formats.megatron.live:RunningMegatron",
@@ -69,11 +68,6 @@ def source_classes(from_training: bool = True) -> Iterator[tuple[str, type[Sourc
 
 def target_classes() -> list[type[Target[Any]]]:
     return list(dict.fromkeys(map(_resolve, (TARGETS | STRIP_TARGETS | LAYOUT_TARGETS).values())))
-
-
-def live_session_class() -> Any:
-    """What reads the memory of a running job. It imports torch."""
-    return _resolve(LIVE_SESSION)
 
 
 def live_source_classes() -> Iterator[Any]:

@@ -282,7 +282,7 @@ class Target(ABC, Generic[Result]):
         return None
 
     @classmethod
-    def ranks(cls, model: Model, layout: LayoutRequest) -> Sequence[Callable[[], Named]]:
+    def ranks(cls, model: Model, layout: LayoutRequest, options: ModelOptions) -> Sequence[Callable[[], Named]]:
         """For an inference engine that is fed from memory: what makes the tensors of each of its ranks."""
         raise UsageError(f"{cls.__name__} writes only files.")
 
