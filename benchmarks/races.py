@@ -18,6 +18,7 @@ from . import (
     measure,
     megatron,
     reshard,
+    resume,
     slow_storage,
     startup,
     streaming,
@@ -110,6 +111,8 @@ RACES = {
     "megatron": Entry(lambda setup: megatron.race(setup.folder, setup.llama, setup.repeat, PEERS, TOOL)),
     "reshard": Entry(lambda setup: reshard.race(setup.folder, setup.llama, setup.repeat, PEERS, TOOL)),
     "live": Entry(live.race),
+    "resume": Entry(resume.race, at_every_stage=True),
+    "resume-many-ranks": Entry(resume.on_many_ranks, at_every_stage=True),
     "many-ranks": Entry(lambda setup: many_ranks.race(setup.folder, setup.repeat)),
     "most-ranks": Entry(
         lambda setup: many_ranks.race(setup.folder, setup.repeat, [(3, many_ranks.MOST, False)]), by_default=False
