@@ -136,9 +136,7 @@ class Session:
         self._sources = Sources(self._whole, holdings, self._bucket_size // _MERGE_BYTES)
 
     def _own_shard(self, model: Model, request: LayoutRequest, rank: int | None) -> Named:
-        engine: Any = target_class("vllm")
-        ranks: Sequence[Callable[[], Named]] = engine.ranks(model, request, self._options)
-        hosts = self._hosts
+        ranks, hosts = target_class("vllm").ranks(model, request, self._options), self._hosts
         if rank is None and hosts.size % len(ranks):
             raise UsageError(
                 f"The job's {hosts.size} processes do not make whole engines of {len(ranks)} ranks. "

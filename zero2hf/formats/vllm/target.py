@@ -168,7 +168,7 @@ class VllmTarget(Target[Resharding]):
         )
 
     @classmethod
-    def ranks(cls, model: Model, layout: LayoutRequest, options: ModelOptions) -> list[Callable[[], Named]]:  # type: ignore[override, unused-ignore]
+    def ranks(cls, model: Model, layout: LayoutRequest, options: ModelOptions) -> list[Callable[[], Named]]:
         tp, pp, _ = _requested_layout(layout)
         sharding = _sharding(_checked(model, Path("the running model"), options, Notes(silent=True)), layout)
         return [partial(sharding.tensors_of, rank, stage) for stage in range(pp) for rank in range(tp)]
