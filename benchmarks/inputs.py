@@ -49,16 +49,16 @@ class Llama:
             return LlamaForCausalLM(config)
 
 
-def write_full(step: Path, llama: Llama, stage: int, ranks: int) -> Path:
+def write_full(step: Path, llama: Llama, stage: int, ranks: int, seed: int = 0, with_moments: bool = True) -> Path:
     """A bf16 run in the m4 layout, whose moments are zeros that take no disk. Returns the tag folder."""
     model = llama.on_meta()
     model.config.save_pretrained(step / "unwrapped_model")
     shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
     files = ZeroFiles(step / "accelerator_state" / "pytorch_model", stage, ranks, shapes)
     files.create()
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     rounded = torch.empty(ranks if stage < 3 else 0, files.share, dtype=torch.bfloat16)
-    noise, flat, *moments = _random(files.share), *(torch.zeros(files.share) for _ in range(3))
+    noise, flat, *moments = _random(files.share), *(torch.zeros(files.share) for _ in range(1 + 2 * with_moments))
     for rank in range(ranks):
         torch.mul(noise, 1 + rank / ranks, out=flat)
         files.save_optimizer(rank, flat, tuple(moments))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from decimal import Decimal
 from typing import Any, ClassVar
@@ -12,7 +14,7 @@ from typing import Any, ClassVar
 from zero2hf.engine.pool import THREADS
 from zero2hf.errors import UsageError
 from zero2hf.tensors import BFLOAT16, FLOAT16, FLOAT32, DType
-from zero2hf.text import flag_of
+from zero2hf.text import fill, flag_of
 
 _DTYPES = {
     **dict.fromkeys(("bf16", "bfloat16"), BFLOAT16),
@@ -22,12 +24,12 @@ _DTYPES = {
 
 
 _CONFLICTS = {
+    "best": ("tag",),
     "raw": ("merge_lora", "adapter_only", "no_model_check", "adapter", "adapter_dir", "adapter_dtype"),
     "merge_lora": ("adapter_only", "adapter_dir", "adapter_dtype"),
     "exclude_frozen_parameters": ("base",),
 }
-
-
+_NEEDS = {"revision": ("push_to_hub",), "public": ("push_to_hub",), "base_id": ("push_to_hub", "model_card")}
 _MOST_THREADS = 1024
 
 
@@ -57,6 +59,12 @@ def _count(value: Any) -> Any:
     return value
 
 
+def require_steps(name: str, value: object) -> None:
+    """For an argument that counts steps, and may be left out."""
+    if value is not None and not _is_count(value, 1):
+        raise UsageError(f"{flag_of(name)} cannot be {value}. Give a number of steps, 1 or more.")
+
+
 def _threads(value: Any) -> Any:
     return min(_count(value), _MOST_THREADS)
 
@@ -76,6 +84,33 @@ def _layer_counts(value: Any) -> tuple[int, ...]:
 def _several(value: Any) -> tuple[str, ...]:
     values = [value] if isinstance(value, (str, os.PathLike)) else value
     return tuple(str(os.fspath(each)) for each in values)
+
+
+def _coefficients(value: Any) -> tuple[float, ...]:
+    with suppress(TypeError, ValueError):
+        numbers = tuple(map(float, () if isinstance(value, str) else value))
+        if numbers and all(number > 0 for number in numbers) and math.isfinite(sum(numbers)):
+            return numbers
+    raise ValueError("Give a number above 0 for each source.")
+
+
+def _name(value: Any) -> str:
+    if not (isinstance(value, str) and value.strip()):
+        raise ValueError("Give a name, or leave it out.")
+    return value
+
+
+def _hub_id(value: Any) -> str:
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", fill(_name(value), {"step": 0, "name": 0}), re.ASCII):
+        raise ValueError("Give an id on the Hub, such as org/model.")
+    return str(value)
+
+
+def _branch(value: Any) -> str:
+    name = fill(_name(value), {"step": 0, "name": 0})
+    if re.search(r"[\x00- ~^:?*\[\\{}]|\.\.|//|^(refs/|[-./])|[./]$|^[0-9a-f]{40}$", name):
+        raise ValueError("Give the name of a branch. It may hold {step} or {name}.")
+    return str(value)
 
 
 def _prefix(value: str) -> str:
@@ -121,9 +156,10 @@ def option(
     return field(default=default, metadata={"option": Option(tuple(commands.split()), help, parse, shown, argparse)})
 
 
-_CONVERTING = "convert sweep verify"
+_EXPORTING = "convert sweep average"
+_CONVERTING = f"{_EXPORTING} verify"
 _MODELS = f"{_CONVERTING} reshard"
-_WRITING = "convert sweep reshard strip"
+_WRITING = f"{_EXPORTING} reshard strip"
 _ALL = f"{_WRITING} verify inspect open_checkpoint"
 _ONE_CHECKPOINT = "convert reshard strip verify inspect open_checkpoint"
 
@@ -135,6 +171,12 @@ class SourceOptions:
     TITLE: ClassVar = "source"
 
     tag: str | None = option(_ONE_CHECKPOINT, "the tag to read", shown="the one in `latest`", aliases=["-t"])
+    best: str | None = option(
+        "convert reshard verify inspect",
+        "of a run, the step with the best METRIC; min: or max: before it says which way",
+        parse=_name,
+        metavar="METRIC",
+    )
     also: tuple[str, ...] = option(_ONE_CHECKPOINT, "another folder with ranks of the same save", (), metavar="DIR")
     weights: str | None = option(
         f"{_MODELS} open_checkpoint live",
@@ -167,13 +209,13 @@ class ModelOptions:
         aliases=["--hf-dir"],
     )
     dtype: DType | None = option(
-        "convert sweep reshard open_checkpoint live", "auto, bf16, fp16 or fp32", parse=_dtype, shown="auto, as trained"
+        f"{_EXPORTING} reshard open_checkpoint live", "auto, bf16, fp16 or fp32", parse=_dtype, shown="auto, as trained"
     )
     prefix: str | None = option(
         f"{_MODELS} live", "which sub-module is the model", parse=_prefix, shown="detected", metavar="P"
     )
     extra: tuple[str, ...] = option(
-        "convert sweep reshard live", "trained tensors that are no part of the model", (), metavar="PATTERN"
+        f"{_EXPORTING} reshard live", "trained tensors that are no part of the model", (), metavar="PATTERN"
     )
     family: str | None = option(
         f"{_MODELS} live",
@@ -193,11 +235,11 @@ class ModelOptions:
     )
     trust_remote_code: bool = option(_CONVERTING, "run the model's own code files, to check the tensors", False)
     imports: tuple[str, ...] = option(f"{_MODELS} live", "a module that defines the model", (), metavar="MODULE")
-    raw: bool = option("convert sweep", "no model: the state dict under its training names", False)
+    raw: bool = option(_EXPORTING, "no model: the state dict under its training names", False)
     exclude_frozen_parameters: bool = option("convert sweep", "only what was trained; implies --raw", False)
-    allow_nonfinite: bool = option(f"{_MODELS} live", "accept NaN and infinity instead of refusing them", False)
+    allow_nonfinite: bool = option(f"{_MODELS} live", "accept NaN, infinity and a step that has diverged", False)
 
-    merge_lora: bool = option("convert sweep reshard", "one plain model with the adapter merged in", False)
+    merge_lora: bool = option(f"{_EXPORTING} reshard", "one plain model with the adapter merged in", False)
     adapter_only: bool = option("convert sweep", "the adapter without the model", False)
     adapter: str | None = option(
         f"{_CONVERTING} live", "only this one of several adapters", shown="all", metavar="NAME"
@@ -207,6 +249,9 @@ class ModelOptions:
     )
     adapter_dtype: DType | None = option(
         "convert sweep", "of the adapter's tensors", parse=_dtype, shown="as PEFT saves them", metavar="DTYPE"
+    )
+    coefficients: tuple[float, ...] | None = option(
+        "average", "how much each source counts", parse=_coefficients, shown="equally", metavar="C", nargs="+"
     )
     needs_model: bool = False  # set by a command that has no use for an adapter alone
     is_converted: bool = False  # set by `convert`, which writes a whole folder
@@ -218,12 +263,27 @@ class OutputOptions:
 
     TITLE: ClassVar = "output"
 
-    max_shard_size: int = option("convert sweep reshard", "of a weights file", 5 * 10**9, _size, "5GB", metavar="SIZE")
+    max_shard_size: int = option(f"{_EXPORTING} reshard", "of a weights file", 5 * 10**9, _size, "5GB", metavar="SIZE")
     format: str = option(
-        "convert sweep", "of the weights files", "safetensors", shown="safetensors", choices=("safetensors", "bin")
+        _EXPORTING, "of the weights files", "safetensors", shown="safetensors", choices=("safetensors", "bin")
     )
     adapter_dir: str | None = option(
         "convert verify", "the adapter's folder", parse=os.fspath, shown="adapter/ in the model's", metavar="DIR"
+    )
+
+
+@dataclass(frozen=True)
+class HubOptions:
+    """Where an export is pushed, and its model card."""
+
+    TITLE: ClassVar = "Hugging Face Hub"
+
+    push_to_hub: str | None = option(_EXPORTING, "upload the export, in one commit", parse=_hub_id, metavar="REPO")
+    revision: str = option(_EXPORTING, "the branch, which may hold {step}", "main", _branch, "main", metavar="BRANCH")
+    public: bool = option(_EXPORTING, "make a new repository public instead of private", False)
+    model_card: bool = option(_EXPORTING, "write a README.md into the export too, as a push does", False)
+    base_id: str | None = option(
+        _EXPORTING, "the base model's id on the Hub", parse=_hub_id, shown="as training named it", metavar="ID"
     )
 
 
@@ -293,7 +353,7 @@ class GeneralOptions:
         return self.progress and not self.quiet
 
 
-RECORDS: tuple[Any, ...] = (SourceOptions, ModelOptions, OutputOptions, LayoutRequest, GeneralOptions)
+RECORDS: tuple[Any, ...] = (SourceOptions, ModelOptions, OutputOptions, HubOptions, LayoutRequest, GeneralOptions)
 
 
 def declared(record: type, command: str) -> Iterator[tuple[str, Option]]:
@@ -310,6 +370,7 @@ class Options:
     source: SourceOptions
     model: ModelOptions
     output: OutputOptions
+    hub: HubOptions
     layout: LayoutRequest
     general: GeneralOptions
 
@@ -329,6 +390,10 @@ class Options:
         for name, others in _CONFLICTS.items():
             if values.get(name) and (other := next(filter(values.get, others), None)):
                 raise UsageError(f"{flag_of(name)} and {flag_of(other)} do not go together. Leave one out.")
+
+        for name, needed in _NEEDS.items():
+            if values.get(name) and not any(map(values.get, needed)):
+                raise UsageError(f"{flag_of(name)} is for {flag_of(needed[0])}. Give both, or leave it out.")
 
         def filled(record: type[Any]) -> Any:
             return record(**{name: values[name] for name, _ in declared(record, command) if name in values})

@@ -2,7 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
+
+FIELD = re.compile(r"\{(\w+)\}")
+
+
+def fill(pattern: str, fields: Mapping[str, object]) -> str:
+    """In one pass, and leaving other braces alone: they may be JSON, or part of a step's name."""
+    return FIELD.sub(lambda match: str(fields.get(match[1], match[0])), pattern)
 
 
 def printable(text: str) -> str:

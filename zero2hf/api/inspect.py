@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,14 +12,15 @@ from typing import Any
 from zero2hf.containers import hf_weights
 from zero2hf.core.location import NO_TRAINER, Location
 from zero2hf.core.manifest import Manifest
-from zero2hf.core.results import Inspection
+from zero2hf.core.results import BestStep, Inspection
 from zero2hf.errors import BusyError, CheckpointError, Faults
 from zero2hf.filesystems.files import PathLike, absolute
 from zero2hf.notes import Notes
 from zero2hf.options import Options
 from zero2hf.pipeline.load import open_source
+from zero2hf.runs.history import History, locate_chosen, several_runs
 from zero2hf.runs.locate import locate, locate_any
-from zero2hf.runs.steps import is_finished, is_run, pointer_in, steps_of_run, tags_in
+from zero2hf.runs.steps import is_finished, is_run, pointer_in, series_folder, steps_of_run, tags_in
 
 
 def _command(*words: object) -> str:
@@ -37,8 +39,10 @@ def _finished_export(location: Location) -> Path | None:
     return next((folder for folder in folders if (found := Manifest.read(folder)) and found.is_complete), None)
 
 
-def _inspect(location: Location, options: Options) -> Inspection:
-    report = Inspection("export", location.tag, next_command=_command("verify", location.tag))
+def _inspect(location: Location, options: Options, history: History) -> Inspection:
+    logged = history.of(location)
+    report = Inspection("export", location.tag, metrics=logged.metrics, diverged=logged.diverged)
+    report = replace(report, next_command=_command("verify", location.tag))
     is_step = location.trainer is not NO_TRAINER
     if is_step:
         report = replace(
@@ -68,15 +72,46 @@ def _inspect(location: Location, options: Options) -> Inspection:
     return replace(report, next_command=_command(location.step_folder, *words, *needs))
 
 
-def inspect(path: PathLike, **options: Any) -> Inspection:
-    """Describe a checkpoint, an export, or each step of a run. Takes `tag`, `also` and `num_proc`."""
-    settings, folder = Options.parse("inspect", options), absolute(path)
-    if settings.source.tag is not None or not is_run(folder):
-        return _inspect(locate_any(path, settings.source.tag, Notes(settings.general.quiet)), settings)
-    steps = {step.tag: _inspect(step, settings) for step in steps_of_run(folder)}
-    lines = tuple(replace(step, tensors=()) for step in steps.values())
+def _best_of(steps: Mapping[Location, Inspection], history: History, given: str | None) -> BestStep | None:
+    criterion = history.criterion(given) if given else history.usual_criterion()
+    logged = {step: history.of(step) for step, report in steps.items() if report.finished}
+    if criterion is None or (best := criterion.best(logged)) is None:
+        return None
+    value = logged[best].metrics[criterion.metric]
+    return BestStep(best.tag, logged[best].step, criterion.metric, value, criterion.lowest, steps[best].export)
+
+
+def _inspect_run(folder: Path, options: Options) -> Inspection:
+    found = steps_of_run(folder)
+    histories = {series: History(series) for series in map(series_folder, found)}
+    if options.source.best and len(histories) > 1:
+        raise several_runs(folder, list(histories))
+    steps = {step: _inspect(step, options, histories[series_folder(step)]) for step in found}
+    usable = [step for step in steps.values() if step.ok and step.finished and not step.diverged]
+    report = Inspection("run", folder, next_command=usable[-1].next_command if usable else None)
     with suppress(CheckpointError, BusyError):
         if pointer_in(folder):  # the folder stands for one tag too, as it does for `convert`
-            return replace(steps[locate(folder, None, Notes(silent=True)).tag], steps=lines)
-    usable = [step for step in lines if step.ok and step.finished]
-    return Inspection("run", folder, next_command=usable[-1].next_command if usable else None, steps=lines)
+            report = {step.tag: each for step, each in steps.items()}[locate(folder, None, Notes(silent=True)).tag]
+    report = replace(report, steps=tuple(replace(step, tensors=()) for step in steps.values()))
+    if len(histories) > 1:
+        return report
+
+    (history,) = histories.values()
+    best = _best_of(steps, history, options.source.best)
+    command = next((step.next_command for step in usable if best and step.path == best.path), report.next_command)
+    return replace(
+        report,
+        diverged=next((step.diverged for step in reversed(report.steps) if step.finished), None),
+        best=best,
+        curves={name: dict(points) for name, points in history.log.series.items()},
+        next_command=command,
+    )
+
+
+def inspect(path: PathLike, **options: Any) -> Inspection:
+    """Describe a checkpoint, an export, or each step of a run. Takes `tag`, `best`, `also` and `num_proc`."""
+    settings, folder = Options.parse("inspect", options), absolute(path)
+    if settings.source.tag is None and is_run(folder):
+        return _inspect_run(folder, settings)
+    location = locate_chosen(path, settings, Notes(settings.general.quiet), locate_any)
+    return _inspect(location, settings, History(series_folder(location)))

@@ -15,7 +15,9 @@ from zero2hf.notes import Notes
 from zero2hf.options import Options
 from zero2hf.pipeline.check import Tally, check_whole
 from zero2hf.pipeline.compare import Comparison, Difference, compare_saves
+from zero2hf.pipeline.layers import LayerChange
 from zero2hf.pipeline.load import open_source
+from zero2hf.runs.history import locate_chosen, logged_of
 from zero2hf.runs.locate import export_at, locate_any
 from zero2hf.runs.steps import has_ranks, is_finished, is_run, steps_of_run
 from zero2hf.text import some
@@ -35,6 +37,8 @@ class Verification:
     seconds: float
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
+    layers: tuple[LayerChange, ...] = ()
+    """Of two paths: how far each layer has moved from the first to the second."""
 
 
 def _locate_other(path: Path, options: Options, notes: Notes) -> Location:
@@ -48,9 +52,14 @@ def _as_export(save: Location, other: Location) -> Location:
     return (export_at(save.tag) if is_file(save.tag) and not is_file(other.tag) else None) or save
 
 
+def _warn_if_diverged(step: Location, notes: Notes) -> None:
+    if how := logged_of(step).diverged:
+        notes.warn(f"{step.step_folder} has diverged: {how}. Whole files do not make it a good model.")
+
+
 def _check(path: Path, options: Options, notes: Notes, faults: Faults, tally: Tally) -> Path:
     """Check every step of a run, or else the one checkpoint or export. Returns what was checked."""
-    if options.source.tag is None and not options.source.also and is_run(path):
+    if not (options.source.tag is not None or options.source.best or options.source.also) and is_run(path):
         steps = steps_of_run(path)
         if unfinished := [step for step in steps if not is_finished(step)]:
             notes.remark(f"Not checked, as still being saved: {some(step.step_folder for step in unfinished)}.")
@@ -58,9 +67,10 @@ def _check(path: Path, options: Options, notes: Notes, faults: Faults, tally: Ta
             raise BusyError(f"No step in {path} has finished saving. Try later, or point at one.")
         steps, checked = [step for step in steps if step not in unfinished], path
     else:
-        steps = [locate_any(path, options.source.tag, notes)]
+        steps = [locate_chosen(path, options, notes, locate_any)]
         checked = steps[0].tag
     for step in steps:
+        _warn_if_diverged(step, notes)
         with faults.noting():
             check_whole(open_source(step, options, notes, faults), options.general, tally)
     return checked
@@ -80,9 +90,10 @@ def verify(path: PathLike, other: PathLike | None = None, **options: Any) -> Ver
         checked = _check(absolute(path), settings, notes, faults, comparison.tally)
     else:
         paths = absolute(path), absolute(other)
-        first, second = locate_any(path, settings.source.tag, notes), _locate_other(paths[1], settings, notes)
+        first, second = locate_chosen(path, settings, notes, locate_any), _locate_other(paths[1], settings, notes)
         if has_ranks(first) and has_ranks(second):  # beside a checkpoint, a file of weights is what was made of it
             first, second = _as_export(first, second), _as_export(second, first)
+        _warn_if_diverged(first, notes)
         checked, differences = first.tag, compare_saves((first, second), paths, settings, comparison)
     return Verification(
         ok=not faults.found and not differences,

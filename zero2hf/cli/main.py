@@ -6,6 +6,7 @@ import dataclasses
 import gc
 import json
 import logging
+import math
 import os
 import signal
 import sys
@@ -61,13 +62,13 @@ def _session(quiet: bool) -> Iterator[None]:
 
 def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value) if field.repr}
     if isinstance(value, dict):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         return [_plain(item) for item in value]
-    infinite = isinstance(value, float) and value in (float("inf"), float("-inf"))  # JSON has no word for it
-    return str(value) if isinstance(value, Path) or infinite else value
+    is_nonfinite = isinstance(value, float) and not math.isfinite(value)  # JSON has no word for it
+    return str(value) if isinstance(value, Path) or is_nonfinite else value
 
 
 def _failure(error: BaseException) -> tuple[str, int]:
@@ -129,7 +130,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     as_json, debug, quiet = (options.pop(key) for key in ("json", "debug", "quiet"))
 
     def print_step(step: zero2hf.SweptStep) -> None:
-        if step.status == "failed" or not quiet:
+        if step.is_bad or not quiet:
             _print([str(step)], sys.stderr if as_json else stdout)
 
     try:

@@ -55,6 +55,12 @@ def _reshard(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("output_dir", metavar="DST", help="the folder to load from")
 
 
+def _average(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("sources", metavar="SOURCE", nargs="+", help="anything that convert reads; with --last, a run")
+    _add(parser, "--output", dest="output_dir", metavar="DIR", required=True, help="where the mean goes")
+    _add(parser, "--last", type=int, metavar="N", help="the newest N finished steps of the run")
+
+
 def _run_options(parser: argparse.ArgumentParser) -> Any:
     parser.add_argument("run_dir", metavar="RUN_DIR", help="the folder with the run's steps")
     group = parser.add_argument_group("sweep")
@@ -65,6 +71,14 @@ def _run_options(parser: argparse.ArgumentParser) -> Any:
         help="where each step goes, with {step} or {name} (default: hf/{name} in the run)",
     )
     _add(group, "--last", type=int, metavar="N", help="only the newest N finished steps (default: all)")
+    _add(
+        group,
+        "--best",
+        metavar="METRIC",
+        help="only the step with the best METRIC; min: or max: before it says which way",
+    )
+    _add(group, "--keep", type=int, metavar="N", help="delete this sweep's exports but the newest N and the best")
+    _add(group, "--delete-checkpoints", action="store_true", help="delete old steps, once their exports are verified")
     _add(group, "--strip", action="store_true", help="drop the moments from old steps, once their exports are verified")
     _add(
         group,
@@ -107,6 +121,7 @@ COMMANDS = {
             "zero2hf run/checkpoint-500                 # to run/hf/checkpoint-500",
             "zero2hf save_dir model --config org/base   # where the trainer saved no config.json",
             "zero2hf run model --merge-lora",
+            "zero2hf run --best eval_loss --push-to-hub org/model",
         ),
     ),
     "inspect": Command(
@@ -135,6 +150,16 @@ COMMANDS = {
             "zero2hf sweep run",
             "zero2hf sweep run --watch --output 'models/{step}'",
             "zero2hf sweep run --last 1 --output final --force",
+            "zero2hf sweep s3://runs/llama --best eval_loss --push-to-hub org/model",
+        ),
+    ),
+    "average": Command(
+        "write the mean of several checkpoints or models as one model",
+        "(SOURCE... | RUN_DIR --last N) --output DIR [options]",
+        _average,
+        (
+            "zero2hf average run --last 5 --output model",
+            "zero2hf average run/checkpoint-500 org/base --output model --coefficients 0.7 0.3",
         ),
     ),
     "slurm": Command(
@@ -174,7 +199,7 @@ def _add_shared_options(parser: argparse.ArgumentParser, command: str) -> None:
                 text = option.help + (f" (default: {option.shown})" if option.shown else "")
                 title = "adapter" if name.startswith(_ADAPTER_OPTIONS) else record.TITLE
                 _add(group(title), *flags, dest=name, help=text, **settings)
-    if command in ("convert", "sweep"):  # zero_to_fp32.py's name
+    if command in ("convert", "sweep", "average"):  # zero_to_fp32.py's name
         _add(
             parser,
             "--safe-serialization",

@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import shlex
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import zero2hf
+from zero2hf.cli import charts
+from zero2hf.core.results import Exported
 from zero2hf.text import count, size, some
 
 _BAR_WIDTH = 40
@@ -24,14 +26,27 @@ def _headline(status: str, doing: str, what: object, seconds: float, amount: str
 
 
 def describe_conversion(result: zero2hf.Conversion) -> Iterator[str]:
+    return _describe_export(result, "converting", result.checkpoint)
+
+
+def describe_averaging(result: zero2hf.Averaging) -> Iterator[str]:
+    headline, *rest = _describe_export(result, "averaging", count(len(result.sources), "model"))
+    yield headline
+    yield from (f"  {share:<8.4g} {path}" for share, path in zip(result.coefficients, result.sources, strict=True))
+    yield from rest
+
+
+def _describe_export(result: Exported, doing: str, what: object) -> Iterator[str]:
     written = f"{count(result.tensors, 'tensor')}, {size(sum(result.files.values()))}"
-    yield _headline(result.status, "converting", result.checkpoint, result.seconds, written)
+    yield _headline(result.status, doing, what, result.seconds, written)
     if result.model_dir:
         yield f"  model    {result.model_dir} ({result.model_class or 'training names'}, {result.dtype})"
     if result.adapter_dir:
         yield f"  adapter  {result.adapter_dir} ({', '.join(result.adapters)})"
     if result.extra_file:
         yield f"  extra    {result.extra_file} (no part of the model: {some(result.extra_tensors)})"
+    if result.push:
+        yield f"  hub      {result.push}" + (f": {result.push.url}" if result.push.url else "")
     if result.status == "dry run":
         yield from (f"  {size(nbytes):>9}  {path}" for path, nbytes in result.files.items())
         yield from (f"  {name} <- {origin}" for name, origin in result.mapping.items())
@@ -84,11 +99,20 @@ def describe_stripping(result: zero2hf.Stripping) -> Iterator[str]:
     yield _headline(result.status, "stripping", what, result.seconds, sizes, would="take it from")
 
 
+def _layers(layers: Sequence[zero2hf.LayerChange]) -> Iterator[str]:
+    unchanged, tensors = sum(layer.unchanged for layer in layers), sum(layer.tensors for layer in layers)
+    if unchanged < tensors:
+        rows = [(each.name, f"{each.relative_change:.3g}", f"{each.unchanged} of {each.tensors}") for each in layers]
+        yield from charts.table([("layer", "relative change", "tensors unchanged"), *rows])
+        yield f"Unchanged: {unchanged:,} of {count(tensors, 'tensor')}"
+
+
 def describe_verification(result: zero2hf.Verification) -> Iterator[str]:
     yield from (f"Fault: {fault}" for fault in result.faults)
     for difference in result.differences:
         largest = "" if difference.largest is None else f", by at most {difference.largest:.3g}"
         yield f"{difference.name} {difference.problem}{largest}"
+    yield from _layers(result.layers)
     checked = f"{count(result.tensors, 'tensor')}, {size(result.bytes_checked)}"
     faults = count(len(result.faults), "fault")
     if result.other is None:
@@ -117,6 +141,7 @@ def _parallelism(report: zero2hf.Inspection) -> str:
 
 def _facts(report: zero2hf.Inspection) -> Iterator[str]:
     base = {True: "left out (frozen weights are not in the checkpoint)", False: "in the checkpoint", None: None}
+    logged = charts.shown_metrics(report)
     rows = {
         "trainer": report.trainer,
         "format": report.format,
@@ -134,6 +159,7 @@ def _facts(report: zero2hf.Inspection) -> Iterator[str]:
         "adapters": ", ".join(report.adapters) or "none",
         "output": None if report.output_bytes is None else f"about {size(report.output_bytes)}",
         "export": report.export,
+        "logged": ", ".join(f"{name} {report.metrics[name]:.4g}" for name in logged if name in report.metrics) or None,
     }
     return (f"  {label:10}{value}" for label, value in rows.items() if value is not None)
 
@@ -147,9 +173,31 @@ def _chart(report: zero2hf.Inspection) -> Iterator[str]:
         yield "  The copies include the frozen weights, which are nowhere else in the checkpoint."
 
 
-def _steps(report: zero2hf.Inspection) -> Iterator[str]:
+def _names_of_steps(report: zero2hf.Inspection) -> list[str]:
     root = os.path.commonpath([step.path.parent for step in report.steps])
-    names = [os.path.relpath(step.path, root) for step in report.steps]
+    return [os.path.relpath(step.path, root) for step in report.steps]
+
+
+def _metrics(report: zero2hf.Inspection) -> Iterator[str]:
+    if metrics := charts.shown_metrics(report):
+        rows = [["", *metrics, ""]]
+        for name, step in zip(_names_of_steps(report), report.steps, strict=True):
+            mark = "DIVERGED" if step.diverged else "best" if report.best and report.best.path == step.path else ""
+            rows.append([name, *(f"{step.metrics[key]:.5g}" if key in step.metrics else "-" for key in metrics), mark])
+        yield from charts.table(rows)
+
+
+def _verdicts(report: zero2hf.Inspection) -> Iterator[str]:
+    if best := report.best:
+        export = f"Its export is {best.export}" if best.export else "It has no export in the default place"
+        extreme = "lowest" if best.lowest else "highest"
+        yield f"Best: step {best.step}, with the {extreme} {best.metric} ({best.value:.5g}). {export}"
+    if report.diverged:
+        yield f"DIVERGED: {report.diverged}"
+
+
+def _steps(report: zero2hf.Inspection) -> Iterator[str]:
+    names = _names_of_steps(report)
     for name, step in zip(names, report.steps, strict=True):
         states = ["whole" if step.ok else "BROKEN", "unfinished" * (not step.finished), "converted" * bool(step.export)]
         states.append("stripped" * (step.ok and bool(step.stage) and not step.sizes.get("moments")))
@@ -174,6 +222,9 @@ def describe_inspection(report: zero2hf.Inspection) -> Iterator[str]:
         _facts(report) if report.kind != "run" else (),
         _chart(report),
         _steps(report) if report.steps else (),
+        _metrics(report) if report.steps else (),
+        charts.curves(report),
+        _verdicts(report),
         _tensors(report) if report.tensors else (),
         [f"Hollow, so do not use it: {path}" for path in report.hollow if report.kind == "checkpoint"],
         [f"Problem: {problem}" for problem in report.problems],
@@ -187,6 +238,7 @@ DESCRIBERS: dict[str, Callable[[Any], Iterator[str]]] = {
     "convert": describe_conversion,
     "inspect": describe_inspection,
     "verify": describe_verification,
+    "average": describe_averaging,
     "strip": describe_stripping,
     "sweep": describe_sweep,
     "reshard": describe_resharding,

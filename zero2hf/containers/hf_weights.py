@@ -25,6 +25,7 @@ MODEL_ENTRIES = (
     "diffusion_pytorch_model.bin.index.json",
 )
 ADAPTER_ENTRIES = ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_FOLDER = "adapter"  # in the folder of a model that was exported with one
 EXTRA_FILE = "extra_tensors.safetensors"
 LORA_FILE = "pytorch_lora_weights.safetensors"  # diffusers'
 _COUNTERS = ("position_ids", "num_batches_tracked")  # buffers, which stage 3 does not partition

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-import os
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ from zero2hf.containers.layout import FileLayout
 from zero2hf.core.checkpoint import Checkpoint
 from zero2hf.core.model import Document, json_bytes
 from zero2hf.errors import CheckpointError
-from zero2hf.filesystems.files import modified_ns, read_json, real_path
+from zero2hf.filesystems.files import modified_ns, read_json, real_path, relative_to_output
 
 NAME = "zero2hf.json"
 FORMAT_VERSION = 1
@@ -23,16 +23,17 @@ def _encoded(name: str) -> bytes:
     return name.encode("utf-8", "backslashreplace")
 
 
-def _run_digest(checkpoint: Checkpoint) -> str:
+def run_digest(checkpoint: Checkpoint) -> str:
     """Equal for every save of one run: a digest of training's settings and of the tensors' names and shapes."""
     shapes = sorted((name, tensor.shape) for name, tensor in checkpoint.tensors.items())
     return hashlib.sha256(_encoded(repr((checkpoint.settings, shapes)))).hexdigest()
 
 
-def describe_source(checkpoint: Checkpoint, fingerprint: str) -> Document:
+def describe_source(checkpoint: Checkpoint, fingerprint: str, metrics: Mapping[str, float]) -> Document:
     tag = checkpoint.location.tag
-    run = _run_digest(checkpoint)
-    return {"path": real_path(tag), "tag": tag.name, "step": checkpoint.step, "fingerprint": fingerprint, "run": run}
+    source = {"path": real_path(tag), "tag": tag.name, "step": checkpoint.step, "fingerprint": fingerprint}
+    finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
+    return source | {"run": run_digest(checkpoint)} | ({"metrics": finite} if finite else {})
 
 
 def is_newer_than_manifest(folder: Path, name: str) -> bool:
@@ -66,7 +67,7 @@ class Manifest:
             "format_version": FORMAT_VERSION,
             "zero2hf_version": __version__,
             # Relative, so that moving a run together with its exports changes nothing.
-            "source": source | {"path": os.path.relpath(source["path"], real_path(folder))},
+            "source": source | {"path": relative_to_output(source["path"], real_path(folder))},
             "options": options,
             "layout": layouts.hexdigest(),
             "weights": {name: layout.size for name, layout in weights.items()},
@@ -79,8 +80,13 @@ class Manifest:
     def read(folder: Path) -> Manifest | None:
         """The one in `folder`. One that cannot be understood is as good as none."""
         try:
-            content = read_json(folder / NAME)
+            return Manifest.of(read_json(folder / NAME))
         except CheckpointError:
+            return None
+
+    @staticmethod
+    def of(content: object) -> Manifest | None:
+        if not isinstance(content, dict):
             return None
         shaped = all(isinstance(content.get(key), dict) for key in ("source", "options", "weights"))
         known = content.get("format_version") == FORMAT_VERSION and isinstance(content.get("files"), list)
@@ -107,6 +113,10 @@ class Manifest:
 
     def is_weights(self, name: str) -> bool:
         return name in self.content["weights"]
+
+    def is_from(self, tag: Path, folder: Path) -> bool:
+        """Whether the export in `folder` names `tag` as its source."""
+        return bool(self.content["source"].get("path") == relative_to_output(real_path(tag), real_path(folder)))
 
     def _same_source(self, other: Manifest, *keys: str) -> bool:
         return all(self.content["source"].get(key) == other.content["source"].get(key) for key in keys)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+ANY_FOLDER = "{folder}"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
@@ -17,11 +19,26 @@ class Outcome:
     warnings: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
-class Conversion(Outcome):
-    """What `convert` did, or with `dry_run` would do."""
+@dataclass(frozen=True)
+class Push:
+    """What became of an export on the Hub."""
 
-    status: Literal["converted", "already converted", "dry run"] = "converted"
+    status: Literal["pushed", "already pushed", "dry run"]
+    repository: str
+    revision: str
+    private: bool
+    commit: str | None = None
+    url: str | None = None
+
+    def __str__(self) -> str:
+        done = "would be pushed" if self.status == "dry run" else self.status
+        return f"{done} to {self.repository}@{self.revision} ({'private' if self.private else 'public'})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exported(Outcome):
+    """What the commands that write a Hugging Face folder report."""
+
     checkpoint: Path
     step: int | None
     model_dir: Path | None
@@ -39,6 +56,25 @@ class Conversion(Outcome):
     extra_tensors: tuple[str, ...]
     load_with: str
     """A line of Python that loads the result."""
+    push: Push | None = None
+    load_from_anywhere: str = field(default="", repr=False)  # the same line, with `ANY_FOLDER` for the export's
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversion(Exported):
+    """What `convert` did, or with `dry_run` would do."""
+
+    status: Literal["converted", "already converted", "dry run"] = "converted"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Averaging(Exported):
+    """What `average` did, or with `dry_run` would do. Its `checkpoint` is the last source."""
+
+    status: Literal["averaged", "already averaged", "dry run"]
+    sources: tuple[Path, ...]
+    coefficients: tuple[float, ...]
+    """Scaled to add up to 1."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +139,17 @@ class TensorInfo:
 
 
 @dataclass(frozen=True)
+class BestStep:
+    path: Path
+    step: int | None
+    metric: str
+    value: float
+    lowest: bool
+    """Whether lower is better."""
+    export: Path | None
+
+
+@dataclass(frozen=True)
 class Inspection:
     """What `inspect` found. What does not apply, or cannot be told, is `None` or empty."""
 
@@ -137,3 +184,10 @@ class Inspection:
     next_command: str | None = None
     tensors: tuple[TensorInfo, ...] = ()
     steps: tuple[Inspection, ...] = ()
+    metrics: dict[str, float] = field(default_factory=dict)
+    """What the Trainer logged: training's as last logged, and an evaluation only if it was of this very step."""
+    diverged: str | None = None
+    """How the log shows it. A run has diverged if its newest step has."""
+    best: BestStep | None = None
+    curves: dict[str, dict[int, float]] = field(default_factory=dict)
+    """Of a run: every logged value, by metric and step."""

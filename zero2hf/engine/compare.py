@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from zero2hf.engine.blocks import Block, for_each_block
 from zero2hf.engine.pool import load_torch
@@ -13,12 +14,39 @@ from zero2hf.engine.progress import Advance
 from zero2hf.engine.reader import Reader
 from zero2hf.tensors import BLOCK_ELEMENTS, LazyTensor
 
+if TYPE_CHECKING:
+    import torch
+
 _SAMPLE = 4096
 
 
-class Difference(NamedTuple):
-    elements: int  # how many differ
-    largest: float  # infinite where only one side is NaN
+@dataclass
+class Difference:
+    """Of the second tensor from the first."""
+
+    elements: int = 0  # how many differ
+    largest: float = 0.0  # infinite where only one side is NaN
+    squared_distance: float = 0.0
+    squared_norm: float = 0.0  # of the first, outside `equal_spans`
+    equal_spans: list[tuple[int, int]] = field(default_factory=list)
+
+    def add(self, other: Difference) -> None:
+        self.elements += other.elements
+        self.largest = max(self.largest, other.largest)
+        self.squared_distance += other.squared_distance
+        self.squared_norm += other.squared_norm
+        self.equal_spans += other.equal_spans
+
+
+def _widened(values: torch.Tensor) -> torch.Tensor:
+    import torch
+
+    return values.to(torch.complex128 if values.is_complex() else torch.float64)
+
+
+def _squared_norm(values: torch.Tensor) -> float:
+    """Of the finite ones: a mask may hold infinity."""
+    return float(_widened(values).abs().nan_to_num_(0, 0).square_().sum())
 
 
 def _difference(left: LazyTensor, right: LazyTensor, start: int, stop: int, reader: Reader) -> Difference:
@@ -26,30 +54,41 @@ def _difference(left: LazyTensor, right: LazyTensor, start: int, stop: int, read
 
     ours, theirs = left.load(start, stop, reader), right.load(start, stop, reader)
     if ours.dtype == theirs.dtype and torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8)):
-        return Difference(0, 0.0)
+        return Difference(equal_spans=[(start, stop)])
     if ours.dtype != theirs.dtype or (ours.is_floating_point() and not left.dtype.castable):
         ours, theirs = ours.double(), theirs.double()
     differing = (ours != theirs) & ~(ours.isnan() & theirs.isnan())
-    wide = torch.complex128 if ours.is_complex() else torch.float64
-    distances = (ours.to(wide) - theirs.to(wide))[differing].abs().nan_to_num(math.inf, math.inf)
-    return Difference(len(distances), float(distances.max()) if len(distances) else 0.0)
+    distances = (_widened(ours) - _widened(theirs))[differing].abs().nan_to_num(math.inf, math.inf)
+    largest = float(distances.max()) if len(distances) else 0.0
+    return Difference(len(distances), largest, float(distances.square_().sum()), _squared_norm(ours))
 
 
 def compare(pairs: Sequence[tuple[LazyTensor, LazyTensor]], reader: Reader, advance: Advance) -> list[Difference]:
     """How the tensors of each pair differ. They have the same shape."""
     load_torch()
-    differences, lock = [Difference(0, 0.0)] * len(pairs), threading.Lock()
+    differences, lock = [Difference() for _ in pairs], threading.Lock()
 
     def work(block: Block) -> None:
         left, right = pairs[block.number]
         found = _difference(left, right, block.start, block.stop, reader)
         with lock:
-            so_far = differences[block.number]
-            differences[block.number] = Difference(so_far.elements + found.elements, max(so_far.largest, found.largest))
+            differences[block.number].add(found)
         advance((block.stop - block.start) * left.dtype.itemsize)
 
     for_each_block([left for left, _ in pairs], reader, work)
     return differences
+
+
+def sums_of_squares(spans: Mapping[LazyTensor, Sequence[tuple[int, int]]], reader: Reader) -> dict[LazyTensor, float]:
+    """The squared norm of some spans of each tensor."""
+    parts: dict[LazyTensor, list[float]] = {tensor: [] for tensor in spans}
+
+    def work(task: tuple[LazyTensor, int, int]) -> None:
+        tensor, start, stop = task
+        parts[tensor].append(_squared_norm(tensor.load(start, stop, reader)))
+
+    reader.run(work, ((tensor, *span) for tensor in spans for span in spans[tensor]), computes=True)
+    return {tensor: sum(each) for tensor, each in parts.items()}
 
 
 def same_values(left: LazyTensor, right: LazyTensor) -> bool:

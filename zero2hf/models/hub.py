@@ -29,6 +29,13 @@ def is_id(name: str) -> bool:
     return _HUB_ID.fullmatch(name) is not None
 
 
+def is_repository(name: str) -> bool:
+    """Whether the Hub would allow it as the id of a whole repository."""
+    parts = name.split("/")
+    is_allowed = not re.search(r"--|\.\.|\.git$", name) and len(parts) <= 2
+    return is_allowed and all(re.fullmatch(r"\w([\w.-]{0,94}\w)?", part, re.ASCII) for part in parts)
+
+
 def local_folder(name: str) -> Path | None:
     path = absolute(name)
     if is_file(path):

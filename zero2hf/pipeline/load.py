@@ -13,6 +13,7 @@ from zero2hf.formats import source_class
 from zero2hf.formats.base import Source
 from zero2hf.notes import Notes
 from zero2hf.options import Options
+from zero2hf.runs.history import locate_chosen
 from zero2hf.runs.locate import locate, locate_also, lost_ranks
 from zero2hf.transforms import cast_model
 
@@ -33,7 +34,7 @@ def open_source(location: Location, options: Options, notes: Notes, faults: Faul
 def open_checkpoint_at(path: PathLike, options: Options) -> Source[Any]:
     """The reader of the training checkpoint at `path`, once its redundant copies have been found to agree."""
     notes = Notes(options.general.quiet)
-    source = open_source(locate(path, options.source.tag, notes), options, notes)
+    source = open_source(locate_chosen(path, options, notes, locate), options, notes)
     source.compare_copies()
     return source
 

@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 import os
-import re
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from zero2hf.errors import UsageError
+from zero2hf.filesystems.buckets.paths import in_bucket
 from zero2hf.filesystems.files import PathLike, absolute
-from zero2hf.options import Options
-
-_FIELD = re.compile(r"\{(\w+)\}")
-
-
-def fill(pattern: str, fields: Mapping[str, object]) -> str:
-    """In one pass, and leaving other braces alone: they may be JSON, or part of a step's name."""
-    return _FIELD.sub(lambda match: str(fields.get(match[1], match[0])), pattern)
+from zero2hf.options import Options, require_steps
+from zero2hf.text import FIELD
 
 
 def _words(command: str | Sequence[str]) -> tuple[str, ...]:
@@ -33,8 +27,8 @@ def _words(command: str | Sequence[str]) -> tuple[str, ...]:
 
 
 def _pattern(output: PathLike, several: bool) -> str:
-    absolute(output)  # refuses a URL
-    fields = set(_FIELD.findall(os.fspath(output)))
+    absolute(output)  # refuses a URL that is of no bucket
+    fields = set(FIELD.findall(os.fspath(output)))
     if unknown := sorted(fields - {"step", "name"}):
         raise UsageError(f"The output '{output}' has the unknown field {{{unknown[0]}}}. Use {{step}} or {{name}}.")
     if several and not fields:
@@ -50,6 +44,9 @@ class SweepOptions:
     strip: bool
     last: int | None
     conversion: Options
+    best: str | None = None
+    keep: int | None = None
+    delete_checkpoints: bool = False
 
     @staticmethod
     def parse(
@@ -58,15 +55,35 @@ class SweepOptions:
         strip: bool,
         last: int | None,
         options: Mapping[str, Any],
+        best: str | None = None,
+        keep: int | None = None,
+        delete_checkpoints: bool = False,
     ) -> SweepOptions:
-        if last is not None and (not isinstance(last, int) or last < 1):
-            raise UsageError(f"--last cannot be {last}. Give a number of steps, 1 or more.")
-        pattern = None if output is None else _pattern(output, several=last != 1)
-        words = () if then is None else _words(then)
-        return SweepOptions(pattern, Path.cwd(), words, strip, last, Options.parse("sweep", options))
+        require_steps("last", last)
+        require_steps("keep", keep)
+        if strip and delete_checkpoints:
+            raise UsageError("--strip and --delete-checkpoints are for the same steps. Leave one out.")
+        words, metric = () if then is None else _words(then), Options.parse("inspect", {"best": best}).source.best
+        conversion = Options.parse("sweep", options)
+        parsed = SweepOptions(None, Path.cwd(), words, strip, last, conversion, metric, keep, delete_checkpoints)
+        several = bool(keep) or not (last == 1 or parsed.takes_only_best)
+        return parsed if output is None else replace(parsed, output=_pattern(output, several))
+
+    @property
+    def takes_only_best(self) -> bool:
+        """Giving space back concerns the other steps too."""
+        return bool(self.best) and not (self.keep or self.strip or self.delete_checkpoints)
+
+    @property
+    def passes_on(self) -> bool:
+        """Whether exports go on from here, to the Hub or to the user's command."""
+        return bool(self.then or self.conversion.hub.push_to_hub)
+
+    def converting_only(self) -> SweepOptions:
+        return replace(self, then=(), conversion=self.conversion.changed(push_to_hub=None))
 
     def path_of(self, text: str) -> Path:
-        return absolute(self.working_folder / os.path.expanduser(text))
+        return absolute(text if in_bucket(text) else self.working_folder / os.path.expanduser(text))
 
     def then_names(self, *fields: str) -> bool:
-        return any(field in fields for word in self.then for field in _FIELD.findall(word))
+        return any(field in fields for word in self.then for field in FIELD.findall(word))

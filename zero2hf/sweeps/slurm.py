@@ -131,7 +131,8 @@ def submit_sweep(
     """Queue `zero2hf sweep` with `options`, which are checked now and not when training is over."""
     command = [sys.executable, "-m", "zero2hf", "sweep", str(absolute(run_dir)), *_as_words(options)]
     output, then, strip, last = map(options.pop, ("output", "then", "strip", "last"))
-    SweepOptions.parse(output, then, strip, last, options)
+    best, keep, delete_checkpoints = map(options.pop, ("best", "keep", "delete_checkpoints"))
+    SweepOptions.parse(output, then, strip, last, options, best, keep, delete_checkpoints)
     after = os.environ.get("SLURM_JOB_ID") if after is None else after
     words = with_dependency(sbatch_options, after)
     script = job_script(command, words)

@@ -10,11 +10,14 @@ from pathlib import Path
 from typing import Literal
 
 from zero2hf.core.location import Location
+from zero2hf.core.results import Push
 from zero2hf.errors import CheckpointError
+from zero2hf.filesystems.buckets.file_system import forget_listings
 from zero2hf.filesystems.files import exists, list_folder, modified_ns, stat_of
 from zero2hf.formats import source_class
 from zero2hf.runs.steps import entries_in, step_number
-from zero2hf.sweeps.options import SweepOptions, fill
+from zero2hf.sweeps.options import SweepOptions
+from zero2hf.text import fill
 
 _QUIET_SECONDS = 600  # the longest pause in the writing of a save
 _WORDS = {"dry run": "would be converted", "saving": "still being saved", "deleted": "deleted before it was done"}
@@ -45,12 +48,29 @@ class Step:
     def output(self, options: SweepOptions) -> Path:
         return options.path_of(fill(options.output, self.fields)) if options.output else self.location.default_output
 
+    def branch(self, options: SweepOptions) -> tuple[str, str] | None:
+        """The repository and the revision that it would be pushed to."""
+        hub = options.conversion.hub
+        return (fill(hub.push_to_hub, self.fields), fill(hub.revision, self.fields)) if hub.push_to_hub else None
+
+
+@dataclass(frozen=True)
+class Role:
+    """What a step's place in its run means for it."""
+
+    runs_command: bool = True
+    pushes: bool = True
+    is_leading: bool = False  # a command that names no step must end with it
+    is_surplus: bool = False  # `--keep` has no room for its export
+    is_gone: bool = False  # only its export is left
+    spared: str | None = None  # why it must not be stripped or deleted, besides what `Retention` knows
+
 
 @dataclass(frozen=True)
 class SweptStep:
     """What became of one step."""
 
-    status: Literal["converted", "already converted", "dry run", "saving", "deleted", "failed"]
+    status: Literal["converted", "already converted", "dry run", "saving", "deleted", "diverged", "failed"]
     checkpoint: Path
     step: int | None = None
     """The number in its name."""
@@ -59,11 +79,31 @@ class SweptStep:
     stripped: bool = False
     """Whether this sweep stripped it, or with `dry_run` would."""
     error: str | None = None
+    push: Push | None = None
+    checkpoint_deleted: bool = False
+    """By this sweep, or with `dry_run` it would be; likewise `export_deleted`."""
+    export_deleted: bool = False
+    spared: str | None = None
+    """What `keep` or `delete_checkpoints` left, and why."""
+
+    @property
+    def is_bad(self) -> bool:
+        return self.status in ("failed", "diverged")
 
     def __str__(self) -> str:
-        words = _WORDS.get(self.status, self.status) + (", stripped" if self.stripped else "")
+        done = {
+            str(self.push): self.push,
+            "stripped": self.stripped,
+            "checkpoint deleted": self.checkpoint_deleted,
+            "export deleted": self.export_deleted,
+        }
+        words = ", ".join([_WORDS.get(self.status, self.status), *filter(done.get, done)])
         detail = self.error or self.output_dir
-        return f"{self.checkpoint}: {words}" + (f": {detail}" if detail else "")
+        return (
+            f"{self.checkpoint}: {words}"
+            + (f": {detail}" if detail else "")
+            + (f" ({self.spared})" * bool(self.spared))
+        )
 
 
 @dataclass(frozen=True)
@@ -76,6 +116,7 @@ class StepSnapshot:
     @staticmethod
     def of(step: Step) -> StepSnapshot:
         saved, beside, location = {}, [], step.location
+        forget_listings()
         with suppress(CheckpointError):  # it is being deleted
             for path in entries_in(location.tag):
                 if status := stat_of(path) or stat_of(path, follow_links=False):

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 
 from zlib_ng import zlib_ng
 
+from zero2hf.containers.hf_weights import ADAPTER_FOLDER
 from zero2hf.core.manifest import Manifest, is_newer_than_manifest
 from zero2hf.core.side_files import parsed
 from zero2hf.errors import Faults
 from zero2hf.filesystems.files import damaged, exists, is_dir, matching, parse_json, read_json, read_small
-from zero2hf.formats.huggingface.export import ADAPTER_FOLDER, CONVERT_AGAIN, Export, SavedWeights
+from zero2hf.formats.huggingface.export import CONVERT_AGAIN, Export, SavedWeights
 from zero2hf.models.matching.prefix import layer_pattern
 from zero2hf.models.peft.adapters import AdapterParts
 from zero2hf.models.peft.checks import check_by_names

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from zero2hf.containers import hf_weights
-from zero2hf.containers.hf_weights import ADAPTER_ENTRIES, MODEL_ENTRIES, find_entry
+from zero2hf.containers.hf_weights import ADAPTER_ENTRIES, ADAPTER_FOLDER, MODEL_ENTRIES, find_entry
 from zero2hf.core import manifest
 from zero2hf.core.checkpoint import Checkpoint, Role, Weight, Weights, main_dtype
 from zero2hf.core.location import Location
@@ -18,7 +18,6 @@ from zero2hf.filesystems.files import children_of, exists, files_in, is_dir, is_
 from zero2hf.models.adapter_names import DEFAULT
 from zero2hf.tensors import FLOAT32, LazyTensor, Storage, Stored
 
-ADAPTER_FOLDER = "adapter"
 CONVERT_AGAIN = "Convert the checkpoint again, with --force."
 _WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 _M4_ADAPTER = {"unwrapped_model": "unwrapped_adapter"}  # it lies beside the model's folder

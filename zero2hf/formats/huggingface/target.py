@@ -9,18 +9,19 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from zero2hf.containers import hf_weights
+from zero2hf.containers.hf_weights import ADAPTER_FOLDER
 from zero2hf.containers.layout import FileLayout
 from zero2hf.core import manifest
 from zero2hf.core.checkpoint import fingerprint
 from zero2hf.core.manifest import Manifest, describe_source
 from zero2hf.core.model import BASE_COMPONENT, Adapter, Document, Model, json_bytes
 from zero2hf.core.plan import Folder, Plan
-from zero2hf.core.results import Conversion
+from zero2hf.core.results import ANY_FOLDER, Conversion
+from zero2hf.core.training_log import Metrics, TrainingLog
 from zero2hf.errors import UsageError
 from zero2hf.filesystems.files import absolute, children_of, real_path
 from zero2hf.filesystems.local import is_writable
 from zero2hf.formats.base import Target
-from zero2hf.formats.huggingface.export import ADAPTER_FOLDER
 from zero2hf.formats.huggingface.loading_line import loading_line
 from zero2hf.formats.huggingface.weight_files import file_layout, model_files
 from zero2hf.models.adapter_names import DEFAULT
@@ -161,7 +162,15 @@ class HuggingFaceTarget(Target[Conversion]):
         recorded = {name: given[name] for name in _RECORDED} | {"dtype": model.dtype}
         if accepted := source.model_options.accept_difference:
             recorded["accept_difference"] = sorted(accepted)
+        if coefficients := source.model_options.coefficients:
+            recorded["coefficients"] = list(coefficients)
         return {name: str(value) if isinstance(value, DType) else value for name, value in recorded.items()}
+
+    @cached_property
+    def _metrics(self) -> Metrics:
+        """The step's own, by which its export can be told from another run's once the step is gone."""
+        log = TrainingLog.in_folder(self.source.location.step_folder)
+        return {} if log.step is None or self.source.model_options.coefficients else log.metrics_at(log.step)
 
     def _folders(self, model: Model, root: Path, main: _Contents, adapters: _Contents) -> Iterator[Folder]:
         """The adapters come before the model, whose presence says that all is done."""
@@ -175,7 +184,7 @@ class HuggingFaceTarget(Target[Conversion]):
             if path is None:
                 continue
             holds_adapter = adapter_dir == path / ADAPTER_FOLDER
-            source = describe_source(self.source.checkpoint, contents.fingerprint)
+            source = describe_source(self.source.checkpoint, contents.fingerprint, self._metrics)
             options = self._recorded_options(model)
             is_trainers = _is_among(path, self._trainers_folders)
             yield Folder(
@@ -207,6 +216,8 @@ class HuggingFaceTarget(Target[Conversion]):
         in_step = None if self.output or self.options.adapter_dir else location.output_in_step
         outermost = model_dir or adapter_dir or self.folder
         places = ((adapter_dir, adapters), (model_dir, main))
+        root = Path(ANY_FOLDER)
+        anywhere = (root, adapter_dir and root / ADAPTER_FOLDER) if model_dir else (None, root)
         result = Conversion(
             checkpoint=location.tag,
             step=self.source.checkpoint.step,
@@ -221,6 +232,7 @@ class HuggingFaceTarget(Target[Conversion]):
             extra_file=outermost / hf_weights.EXTRA_FILE if model.extras.values else None,
             extra_tensors=tuple(model.extras.values),
             load_with=loading_line(model, model_dir, adapter_dir, list(main.weights)),
+            load_from_anywhere=loading_line(model, anywhere[0], anywhere[1], list(main.weights)),
         )
         return Plan(
             list(self._folders(model, self.folder, main, adapters)),

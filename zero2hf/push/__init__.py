@@ -1,0 +1,1 @@
+"""From an export to a repository on the Hugging Face Hub."""
