@@ -7,6 +7,7 @@ from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from zero2hf.containers.bundle import ReadInto, ranges_of
@@ -20,7 +21,7 @@ _REQUEST_BYTES = 8 * 2**20  # at most
 _GAP_BYTES = 2**16  # fetching across this much is cheaper than another request
 _WINDOW_BYTES = 32 * 2**20
 _WINDOW_BYTES_PER_FILE = 2**20  # on many ranks a window grows, or its requests would be tiny
-_AHEAD_BYTES = 96 * 2**20  # and the most that a window grows to
+_AHEAD_BYTES = 64 * 2**20  # and the most that a window grows to
 
 Range = tuple[int, int]  # start and stop
 
@@ -109,6 +110,9 @@ class Fetcher:
     ) -> Generator[tuple[Task, object]]:
         """Each task, with an object to hold while it runs. Close the iterator afterwards."""
         pending = iter(tasks)
+        first = list(islice(pending, 1))
+        self._has_met_bucket |= any(in_bucket(read.storages[0].file.path) for each in first for read in reads_of(each))
+        pending = chain(first, pending)
         while not self._has_met_bucket:
             if (task := next(pending, None)) is None:
                 return

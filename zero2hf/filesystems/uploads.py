@@ -38,6 +38,9 @@ class Upload:
     def parts(self) -> range:
         return range(max(1, -(-self.size // self.part_bytes)))
 
+    def bytes_in(self, index: int) -> int:
+        return min(self.part_bytes, self.size - index * self.part_bytes)
+
     def send(self, index: int, data: bytes) -> None:
         with writing(self.path), asking(self.path) as store:
             self.receipts[index] = store.upload_part(self.path, self.id, index, data)
@@ -71,13 +74,13 @@ class Uploader(ExitStack):
         self._slots = 0
         self._failure: BaseException | None = None
 
-    def _part(self, upload: Upload, index: int, nbytes: int) -> _Part:
+    def _part(self, upload: Upload, index: int) -> _Part:
         with self._lock:
             if (upload, index) not in self._parts:
                 if not self._free:
                     self._free.append(self._slots * self._slot_bytes)
                     self._slots += 1
-                self._parts[upload, index] = _Part(self._free.pop(), nbytes)
+                self._parts[upload, index] = _Part(self._free.pop(), upload.bytes_in(index))
             return self._parts[upload, index]
 
     def _pieces(self, upload: Upload, offset: int, data: memoryview) -> Iterator[tuple[int, int, memoryview]]:
@@ -91,10 +94,10 @@ class Uploader(ExitStack):
     def write_at(self, upload: Upload, offset: int, data: bytes | memoryview) -> None:
         """Each byte of a file is written once."""
         if not upload.size:
-            self._send(upload, 0, 0, 0)
+            self._part(upload, 0)
+            self._submit(upload, 0)
         for index, within, piece in self._pieces(upload, offset, memoryview(data)):
-            nbytes = min(upload.part_bytes, upload.size - index * upload.part_bytes)
-            part = self._part(upload, index, nbytes)
+            part = self._part(upload, index)
             try:
                 write_at(self._scratch, part.offset + within, piece)
             except OSError as error:
@@ -106,18 +109,21 @@ class Uploader(ExitStack):
                 part.missing -= len(piece)
                 is_whole = not part.missing
             if is_whole:
-                self._send(upload, index, part.offset, nbytes)
+                self._submit(upload, index)
 
-    def _send(self, upload: Upload, index: int, offset: int, nbytes: int) -> None:
+    def _submit(self, upload: Upload, index: int) -> None:
         self._room.acquire()
-        data = os.pread(self._scratch, nbytes, offset)
-        with self._lock:
-            if self._parts.pop((upload, index), None):
-                self._free.append(offset)
         if self._failure:
             self._room.release()
             raise self._failure
-        self._senders.submit(upload.send, index, data).add_done_callback(self._sent)
+        self._senders.submit(self._send, upload, index).add_done_callback(self._sent)
+
+    def _send(self, upload: Upload, index: int) -> None:
+        with self._lock:
+            offset = self._parts.pop((upload, index)).offset
+        data = os.pread(self._scratch, upload.bytes_in(index), offset)
+        self._free.append(offset)
+        upload.send(index, data)
 
     def _sent(self, future: Future[None]) -> None:
         if not future.cancelled():
