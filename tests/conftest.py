@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks import minio
+from tests import hub as hub_server
+from tests import trainer_runs
 from tests.bucket import Bucket
 from tests.support import ARCHIVES, Case, unpack
 from tests.training_runs import Run
@@ -59,3 +61,22 @@ def bucket(minio_server, monkeypatch):
     relay.reset()
     yield Bucket(name, s3, relay)
     relay.reset()
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path_factory):
+    """A Hub on the loopback interface, and the only one that this process and its children know."""
+    with hub_server.serve(monkeypatch, tmp_path_factory.mktemp("hf-home")) as server:
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(scope="session")
+def trainer_originals(tmp_path_factory):
+    return trainer_runs.Originals(tmp_path_factory.mktemp("trainer"))
+
+
+@pytest.fixture
+def trainer_run(trainer_originals, tmp_path):
+    """Gives a private copy of one of `trainer_runs.KINDS`."""
+    return lambda kind="plain": shutil.copytree(trainer_originals.folder_of(kind), tmp_path / "alice" / kind)

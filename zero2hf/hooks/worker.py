@@ -125,15 +125,15 @@ class _Server:
 
     def link_out(self) -> Iterator[Answer]:
         """Once training has ended, the exports of the steps that are left are to outlive them."""
-        self.handler = StepHandler(replace(self.handler.options, then=()))
+        self.handler = StepHandler(self.handler.options.converting_only())
         for step, (number, result) in self.in_steps.items():
             again = self._handle(step)
             yield number, again if again.status == "failed" else replace(result, output_dir=again.output_dir)
 
 
 def _listen(stream: BinaryIO, requests: _Requests, options: SweepOptions) -> None:
-    """Queue the requests. The newest goes first, unless each step is wanted or a command gets them in turn."""
-    newest_first = not (options.output or options.then)
+    """Queue the requests. The newest goes first, unless each step is wanted or they are passed on in turn."""
+    newest_first = not (options.output or options.passes_on)
     last = None
     with suppress(EOFError):  # but the pipe's end may never come, since data loaders inherit it
         while request := pickle.load(stream):
