@@ -56,8 +56,11 @@ class Comparison:
         ours, theirs = (each.training_state() if type(first) is type(second) else None for each in (first, second))
         if not (ours and theirs):
             if ours or theirs:
-                lacking = (second if ours else first).location.tag
-                self.notes.remark(f"Only the weights are compared: {lacking} has no optimizer state to compare.")
+                lacking = second if ours else first
+                if lacking.holds_optimizer():
+                    self.faults.add([f"The optimizer's state in {lacking.location.tag} is of another kind."])
+                else:
+                    self.notes.remark(f"Only the weights are compared: {lacking.location.tag} has no optimizer state.")
             return {}, {}
         for what in dict.fromkeys([*ours.settings, *theirs.settings]):
             if ours.settings.get(what) != theirs.settings.get(what):

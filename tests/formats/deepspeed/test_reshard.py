@@ -176,6 +176,14 @@ def test_a_config_that_was_saved_as_a_path_is_read_there_or_asked_for(case, out,
     assert zero2hf.verify(case.checkpoint, out).ok
 
 
+def test_a_trainers_config_with_auto_gives_the_stage_and_leaves_the_precision(case, out, tmp_path):
+    config = {"bf16": {"enabled": "auto"}, "zero_optimization": {"stage": 3, "sub_group_size": 1e2}}
+    (tmp_path / "z3.json").write_text(json.dumps(config))
+    zero2hf.reshard(case("trainer-z2").checkpoint, out, deepspeed_config=tmp_path / "z3.json")
+    saved = load(out, "zero_pp_rank_0_*model_states.pt")
+    assert len(saved["param_shapes"]) > 2 and saved["ds_config"]["bf16"]["enabled"] is True
+
+
 def test_stripped_sub_groups_are_joined_into_their_groups(case, out, tmp_path):
     source = case("z3-subgroups").checkpoint
     zero2hf.reshard(source, tmp_path / "whole", stage=2)
@@ -208,8 +216,9 @@ def test_it_says_what_keeps_the_global_batch(case, out, tmp_path, capsys, world_
 
 def test_the_whole_step_comes_out(case, out):
     source = case("trainer-z2").checkpoint
-    (source / "loader").mkdir()
-    (source / "loader" / "position.bin").write_bytes(b"17")
+    for name in ("loader/position.bin", "loader/.done", "hf/notes.txt", ".cache/key"):
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_text(name)
     zero2hf.reshard(source, out, world_size=1)
     before, after = (
         {name: data for name, data in contents(folder).items() if "_states.pt" not in name} for folder in (source, out)
@@ -237,6 +246,7 @@ def test_an_output_replaces_only_what_it_is_told_to(case, out):
         ("*rank_1_*optim*", lambda c: inner_of(c)["state"][0]["exp_avg_sq"][5].add_(1), "exp_avg_sq of model."),
         (OPTIMIZERS, lambda c: inner_of(c)["state"][0]["step"].add_(1), "'step' of parameter group 0"),
         (OPTIMIZERS, lambda c: inner_of(c)["param_groups"][1].update(lr=1.0), "settings of parameter group 1"),
+        ("*rank_2_*optim*", lambda c: inner_of(c)["param_groups"][1].update(lr=1.0), "of another kind"),
         ("*model_states.pt", lambda c: c.update(skipped_steps=1), "'skipped_steps'"),
         ("scheduler.pt", lambda c: c.update(last_epoch=0), "scheduler.pt"),
         ("rng_state_0.pth", None, "lacks rng_state_0.pth"),

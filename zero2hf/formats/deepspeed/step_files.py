@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from zero2hf.containers.layout import FileLayout, Placement
 from zero2hf.containers.torch_file import TorchFile
+from zero2hf.core import manifest
 from zero2hf.core.location import DEFAULT_OUTPUT, Location
 from zero2hf.core.plan import Folder
-from zero2hf.filesystems.files import children_of, files_in, is_file, real_path, whole_file
+from zero2hf.filesystems.base import file_system_of
+from zero2hf.filesystems.files import blaming, children_of, files_in, is_file, real_path, whole_file
 from zero2hf.formats.deepspeed.read.rank_files import FileKind, is_tag_folder, rank_file_kind
 from zero2hf.formats.deepspeed.read.rank_set import RankSet
 from zero2hf.tensors import Storage, Stored
 
 POINTER = "latest"
+_LITTER = (".zero2hf", ".nfs", "._", ".DS_Store")
 TRAINER_STATE = "trainer_state.json"
 # What the Trainer and accelerate save for each process. The Trainer leaves out the number if there is only one.
 RANDOM_STATE = re.compile(r"(?P<stem>rng_state|random_states)(?:_(?P<rank>\d{1,9}))?(?P<suffix>\.pth|\.pkl)")
@@ -43,6 +46,22 @@ def step_files(location: Location, skip: Iterable[Path] = ()) -> dict[str, Path]
         beside = [path for path in children_of(location.tag.parent) if path.suffix not in (".pth", ".ckpt")]  # steps
         paths = [*filter(is_file, beside), *files_in(location.tag, list(map(real_path, skip)))]
     return {str(path.relative_to(root_of(location))): path for path in paths}
+
+
+def _hidden_files(folder: Path) -> Iterator[Path]:
+    with blaming(folder):
+        names = sorted(file_system_of(folder).listing(folder))
+    for path in (folder / name for name in names if name.startswith(".") and not name.startswith(_LITTER)):
+        yield from files_in(path)
+
+
+def every_file(location: Location) -> dict[str, Path]:
+    """All that deleting the step would lose: hidden files too, and an `hf/` that is not our export."""
+    step, files = location.step_folder, step_files(location)
+    more = [] if is_file(step / DEFAULT_OUTPUT / manifest.NAME) else list(files_in(step / DEFAULT_OUTPUT))
+    folders = {step, *(path.parent for path in (*files.values(), *more) if path.is_relative_to(step))}
+    more += [path for folder in sorted(folders) for path in _hidden_files(folder)]
+    return files | {str(path.relative_to(root_of(location))): path for path in more}
 
 
 def pointer_of(location: Location) -> str:

@@ -39,7 +39,7 @@ def _add_optimizer(state: TrainingState, saved: SavedOptimizer, where: str) -> N
 
 def _add_files(state: TrainingState, location: Location) -> None:
     """Where each tag is a step, what lies beside it is the run's."""
-    for name, path in step_files.step_files(location).items():
+    for name, path in step_files.every_file(location).items():
         if not path.is_relative_to(location.step_folder) or path.name == step_files.POINTER:
             continue
         if random := step_files.RANDOM_STATE.fullmatch(path.name):
@@ -57,5 +57,6 @@ def read_training_state(save: RankSet, location: Location) -> TrainingState:
         first = save.optimizers(mp_rank)[0]
         saved = SavedOptimizer(save, mp_rank, Config(first.config, version_of(first.release)))
         _add_optimizer(state, saved, f" on model-parallel rank {mp_rank}" * (mp_size > 1))
+    state.settings["the step's other models"] = repr(sorted(location.siblings))
     _add_files(state, location)
     return state

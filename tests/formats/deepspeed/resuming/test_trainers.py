@@ -37,13 +37,15 @@ def test_the_trainer_goes_from_3_processes_to_2_and_continues_its_loss_curve(lau
     assert resumed["rates"] == whole["rates"][3:]
 
 
-def test_the_recipe_resumes_a_stripped_step_with_a_fresh_optimizer(launch, folder):
-    zero2hf.strip(folder / "whole" / STEP, folder / "stripped" / STEP)
-    result = zero2hf.reshard(folder / "stripped" / STEP, folder / "fresh" / STEP, world_size=1, stage=2)
-    assert "load_optimizer_states=False" in result.warnings[0]
+@pytest.mark.parametrize(("world", "stage"), [(3, 3), (1, 2)], ids=["as saved", "resharded"])
+def test_the_recipe_resumes_a_stripped_step_with_a_fresh_optimizer(launch, folder, tmp_path, world, stage):
+    zero2hf.strip(folder / "whole" / STEP, source := tmp_path / "stripped")
+    if world != 3:
+        result = zero2hf.reshard(source, source := tmp_path / "resharded", world_size=world, stage=stage)
+        assert "load_optimizer_states=False" in result.warnings[0]
 
-    launch("trainers.trainer", 1, folder, "fresh", 2, result.micro_batch, result.accumulation, True, False, True)
-    whole, resumed = recorded(folder, "whole"), recorded(folder, "fresh")
+    launch("trainers.trainer", world, tmp_path, "fresh", stage, 2, 3 // world, str(source), False, True)
+    whole, resumed = recorded(folder, "whole"), recorded(tmp_path, "fresh")
     assert resumed["losses"][:4] == pytest.approx(whole["losses"][:4], abs=2e-4)  # the same weights and batch
     assert resumed["losses"][4] != pytest.approx(whole["losses"][4], abs=2e-4)  # and then another update
     assert resumed["rates"] == whole["rates"][3:]

@@ -88,8 +88,12 @@ class SavedOptimizer:
         self.experts = Experts(save, self.model, self.rank_models)
         self.flats: Sequence[dict[str, Shape]] = self.model.groups or ()
         self.settings = settings_of(self.first)
-        said = ((rank.file.path, digest(settings_of(rank), rank.file)) for rank in self.ranks)
-        require_agreement("the settings of the optimizer's groups", said, show=False)
+        expected = digest(self.settings, self.first.file)
+        for other in (rank for rank in self.ranks if digest(settings_of(rank), rank.file) != expected):
+            raise NotDivisible(
+                f"{other.file.path} and {self.first.file.path.name} differ in the settings of the optimizer's groups, "
+                f"so there are none to give to other ranks. {AS_SAVED}, or restore a file that is of another save."
+            )
 
     def refusal(self, key: Key, problem: str, rank: int = 0) -> NotDivisible:
         return NotDivisible(
@@ -160,6 +164,9 @@ class SavedOptimizer:
             for flat in flats:
                 for key, tensors in self._read_share(flat, ranks, keys).items():
                     shares[expert_rank][key] |= tensors
+            for key, tensors in shares[expert_rank].items():
+                if len({tensor.dtype for tensor in tensors.values()}) > 1:
+                    raise self.refusal(key, "has several dtypes within one group")
         return Group(
             index, {name: shape for flat in flats for name, shape in self.flats[flat].items()}, shares, counters
         )

@@ -22,7 +22,8 @@ _NEWEST_RELEASE = (0, 20)  # whose partitioning the tests hold against the real 
 _FIRST_WITH_FRAGMENTS = (0, 9, 1)
 _ZERO = "zero_optimization"
 _MICRO, _ACCUMULATION, _TOTAL = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size"
-_LAYOUT_SECTIONS = (_ZERO, "data_types", "bf16", "bfloat16", "fp16", "use_data_before_expert_parallelism")
+_LAYOUT_SECTIONS = (_ZERO, "data_types", "use_data_before_expert_parallelism")
+_PRECISIONS = ("bf16", "bfloat16", "fp16")
 
 
 class Batch(NamedTuple):
@@ -127,10 +128,11 @@ def _batch(configs: Configs, saved: SavedOptimizer, ranks: int) -> Batch:
 
 def _config_to_save(configs: Configs, stage: int, batch: Batch) -> Config:
     """The saved config with what the next `reshard` must know: the new layout, and the batch."""
-    entries = dict(configs.saved.entries) if configs.is_embedded else {}
-    if configs.resumed != configs.saved or not configs.is_embedded:
-        entries = {key: value for key, value in entries.items() if key not in _LAYOUT_SECTIONS}
-        entries |= {key: value for key, value in configs.resumed.entries.items() if key in _LAYOUT_SECTIONS}
+    saved, resumed = configs.saved.entries, configs.resumed.entries
+    # Of a file, which may hold anything, only these are taken.
+    kept = saved.keys() - _LAYOUT_SECTIONS if configs.is_embedded else _PRECISIONS
+    entries = {key: value for key, value in saved.items() if key in kept}
+    entries |= {key: resumed[key] for key in _LAYOUT_SECTIONS if key in resumed}
     entries[_ZERO] = configs.resumed.section(_ZERO) | {"stage": stage}
     if batch.micro:
         entries |= {_TOTAL: batch.total, _MICRO: batch.micro, _ACCUMULATION: batch.accumulation}

@@ -73,7 +73,7 @@ class ZeroTarget(Target[Resharding]):
         """The step with new `tags`. A model that was saved without ZeRO loads at any world size, and is copied."""
         location, root = self.source.location, step_files.root_of(self.source.location)
         ranks: dict[str, FileLayout] = {}
-        others = step_files.step_files(location)
+        others = step_files.every_file(location)
         for source in sources:
             tag, save = source.location.tag.relative_to(root), source.ranks
             files = tags.get(root / tag) or {f.path.name: step_files.checked_copy(f) for f in save.files.values()}
