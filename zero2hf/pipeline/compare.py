@@ -18,6 +18,7 @@ from zero2hf.notes import Notes
 from zero2hf.options import GeneralOptions, Options
 from zero2hf.pipeline.check import Tally, storages_to_check
 from zero2hf.pipeline.deletion import final_models, losses
+from zero2hf.pipeline.layers import LayerChange, by_layer
 from zero2hf.pipeline.load import open_source
 from zero2hf.pipeline.pairing import Pairing
 from zero2hf.runs.locate import export_at
@@ -38,6 +39,7 @@ class Comparison:
     def __init__(self, faults: Faults, notes: Notes, options: GeneralOptions) -> None:
         self.faults, self.notes, self.general = faults, notes, options
         self.tally = Tally()
+        self.layers: tuple[LayerChange, ...] = ()
 
     def open(self, location: Location, opposite: Location, options: Options) -> Source[Any]:
         source = open_source(location, options, self.notes)
@@ -62,6 +64,9 @@ class Comparison:
                 else:
                     self.notes.remark(f"Only the weights are compared: {lacking.location.tag} has no optimizer state.")
             return {}, {}
+        if (steps := (first.checkpoint.step, second.checkpoint.step))[0] != steps[1]:  # all else would differ too
+            self.faults.add([f"The two are of the steps {steps[0]} and {steps[1]}."])
+            return {}, {}
         for what in dict.fromkeys([*ours.settings, *theirs.settings]):
             if ours.settings.get(what) != theirs.settings.get(what):
                 self.faults.add([f"The two differ in {what}."])
@@ -77,9 +82,8 @@ class Comparison:
     ) -> list[Difference]:
         """The tensors that differ. The same pass checks `storages` against their CRCs."""
         ours, theirs = Pairing(self.faults, self.notes, is_for_deletion).pair(first, second)
-        if is_for_deletion:
-            moments = self._training_states(first, second)
-            ours, theirs = ours | moments[0], theirs | moments[1]
+        moments = self._training_states(first, second) if is_for_deletion else ({}, {})
+        ours, theirs = ours | moments[0], theirs | moments[1]
         found = [Difference(name, "is only in the first") for name in ours if name not in theirs]
         found += [Difference(name, "is only in the second") for name in theirs if name not in ours]
         pairs = {}
@@ -96,6 +100,7 @@ class Comparison:
         if not pairs:
             self.faults.add(["The two have no tensor in common. Check the paths, --prefix and --config."])
 
+        weights = {name: pair for name, pair in pairs.items() if name not in moments[0]}  # they come first
         self.tally = Tally(len(pairs), sum(tensor.nbytes for tensor, _ in pairs.values()))
         with (
             Reader(self.general.num_proc) as reader,
@@ -104,6 +109,7 @@ class Comparison:
             gaps = compare(list(pairs.values()), reader, advance)
             self.faults.add(reader.faults())
             self.faults.add(reader.faults(storage for storage in storages if storage.crc is not None))
+            self.layers = by_layer(weights, gaps[: len(weights)], reader)
         for (name, (tensor, _)), gap in zip(pairs.items(), gaps, strict=True):
             if gap.elements:
                 found.append(Difference(name, f"differs in {gap.elements:,} of {tensor.numel:,} values", gap.largest))

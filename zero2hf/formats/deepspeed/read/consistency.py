@@ -106,7 +106,8 @@ def _belongs_to_earlier_tag(model: ModelState, optimizer: OptimizerState) -> boo
     step = (model.step or 0) - (model.updates or 0) + int(optimizer.updates or 0)
     path = optimizer.file.path
     renumbered = [re.sub(rf"(?<!\d){model.step}$", str(step), name) for name in path.parts[-3:-1]]
-    for twin in {Path(*path.parts[:-3], *renumbered, path.name), path.parent.parent / renumbered[-1] / path.name}:
+    above = path.parent.parent.parent
+    for twin in {above.joinpath(*renumbered, path.name), path.parent.parent / renumbered[-1] / path.name}:
         if twin != path and exists(twin):
             with suppress(CheckpointError):
                 return any(crcs := _crcs(optimizer.file)) and crcs == _crcs(read_torch_file(twin))
