@@ -77,8 +77,8 @@ class RowWise(LazyTensor):
         self._width = math.prod(source.shape[1:])
 
     def _row_ranges(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        """Temporaries of a whole block's size would fragment the heap by hundreds of MB, and miss the cache."""
-        step, end = max(1, lazy.BLOCK_ELEMENTS // 8 // self._width), -(-stop // self._width)
+        """Temporaries of a whole block's size fragment the heap by 100 MB. Smaller pieces cost more calls."""
+        step, end = max(1, lazy.BLOCK_ELEMENTS // 2 // self._width), -(-stop // self._width)
         return ((first, min(first + step, end)) for first in range(start // self._width, end, step))
 
     def reads(self, start: int, stop: int) -> Iterator[Read]:
