@@ -13,8 +13,10 @@ import zero2hf
 from tests.support import assert_same, cast, edit_json, edit_torch_file, flip_bit, master_span, snapshot, tensors_in
 from zero2hf.containers.layout import FileLayout, Placement
 from zero2hf.engine.writer import FileWriter
+from zero2hf.filesystems.files import whole_file
+from zero2hf.models.peft.lora_math import add_update
 from zero2hf.pipeline import head_start
-from zero2hf.tensors import BFLOAT16, BLOCK_ELEMENTS, Constant
+from zero2hf.tensors import BFLOAT16, BLOCK_ELEMENTS, FLOAT32, Constant, Stored
 
 
 @pytest.fixture
@@ -46,6 +48,26 @@ def test_a_right_guess_is_used_and_a_wrong_one_is_not(case, out, claimed, name, 
     assert claimed == [files]
     assert_same(tensors_in(out), cast(case.expected("model"), torch.bfloat16))
     assert zero2hf.verify(out).ok and not list(out.glob(".*"))
+
+
+def test_a_merge_gets_a_head_start_and_the_same_bytes(case, tmp_path, claimed, monkeypatch):
+    checkpoint = case("m4-z3-lora").checkpoint
+    early = zero2hf.convert(checkpoint, tmp_path / "early", merge_lora=True)
+    monkeypatch.setattr(head_start, "import_is_pending", lambda: False)
+    late = zero2hf.convert(checkpoint, tmp_path / "late", merge_lora=True)
+    assert claimed == [1] and (early.notes, early.warnings) == (late.notes, late.warnings)
+    assert len({(tmp_path / folder / "model.safetensors").read_bytes() for folder in ("early", "late")}) == 1
+
+
+def test_a_merge_with_another_scale_factor_or_orientation_is_not_the_same(tmp_path):
+    (tmp_path / "file").write_bytes(bytes(128))
+
+    def merged(scale=2.0, transposed=False, offset=16):
+        weight, a, b = (Stored(whole_file(tmp_path / "file"), FLOAT32, (4, 4), at) for at in (0, 8, offset))
+        return FileLayout(64, (), [Placement("x", add_update(weight, a, b, scale, transposed), 0)])
+
+    assert head_start._same(merged(), merged())
+    assert not any(head_start._same(merged(), other) for other in (merged(1.0), merged(2.0, True), merged(offset=0)))
 
 
 def test_damage_is_still_caught(case, out, claimed):

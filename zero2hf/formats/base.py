@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -177,6 +178,8 @@ class Source(ABC, Generic[Saved]):
     def likely_model(self) -> Model | None:
         """A guess at `to_model` that needs no library: the training names, as they are."""
         options, trainer = self.model_options, self.location.trainer
+        if options.merge_lora:
+            return self._likely_merge()
         is_plain = not (options.raw or options.no_model_check or options.base or options.prefix or trainer.wraps)
         if not (is_plain and self.has_model_names and self.from_training):
             return None
@@ -185,6 +188,17 @@ class Source(ABC, Generic[Saved]):
             return None
         dtype = options.dtype or trainer.dtype or self.checkpoint.precision
         return Model(dtype, raw.as_trained(weights, dtype))
+
+    def _likely_merge(self) -> Model | None:
+        """The merge as it is without a model's class. Foreign code might change torch under the threads."""
+        options = self.model_options
+        if not (options.raw or options.no_model_check or options.trust_remote_code or options.imports):
+            _ = self.checkpoint  # so that its notes are said, and once
+            quiet = copy.copy(self)
+            quiet.notes = Notes(silent=True)
+            with suppress(ModelError):
+                return quiet.to_model(replace(options, no_model_check=True))
+        return None
 
     def native_pair(self, other: Source[Saved]) -> tuple[Named, Named]:
         """Its tensors and those of another save in the same format, under the same names."""

@@ -11,8 +11,10 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from queue import SimpleQueue
+from types import FunctionType
 
 from zero2hf.containers.layout import FileLayout
+from zero2hf.engine.pool import load_torch
 from zero2hf.engine.progress import Advance
 from zero2hf.engine.reader import Reader
 from zero2hf.engine.values import FiniteCheck
@@ -20,8 +22,7 @@ from zero2hf.engine.writer import write_files
 from zero2hf.filesystems.local import move_into_place, uninterrupted
 from zero2hf.filesystems.writes import remove_tree
 from zero2hf.options import GeneralOptions
-from zero2hf.tensors import DType, LazyTensor
-from zero2hf.tensors.lazy import Cast
+from zero2hf.tensors import LazyTensor, SourceFile, Storage
 
 WORTH_IT_BYTES = 100 * 10**6
 # Imports hold the GIL, and a block needs it several times. By default each time would be a wait of 5 ms.
@@ -36,16 +37,24 @@ def may_pay(options: GeneralOptions) -> bool:
     return import_is_pending() and not options.dry_run and not options.distributed
 
 
-def _origin(tensor: LazyTensor) -> tuple[LazyTensor, DType]:
-    return tensor.source if isinstance(tensor, Cast) else tensor, tensor.dtype
+def _recipe(value: object) -> object:
+    """All that a lazy tensor is made from, in a form that is equal only if the values are."""
+    if isinstance(value, (tuple, list)):
+        # A tuple of storages is a checkpoint's, which is read once, and may have thousands.
+        return value if value and isinstance(value[0], Storage) else list(map(_recipe, value))
+    if isinstance(value, (LazyTensor, Storage, SourceFile)):
+        slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()))
+        return type(value), [_recipe(getattr(value, name)) for name in slots], getattr(value, "__dict__", None)
+    if isinstance(value, FunctionType):
+        return value.__code__, value.__defaults__, [_recipe(cell.cell_contents) for cell in value.__closure__ or ()]
+    return value
 
 
-def _same(guess: FileLayout | None, plan: FileLayout) -> bool:
+def _same(guess: FileLayout, plan: FileLayout) -> bool:
     def outline(layout: FileLayout) -> object:
-        placements = [(name, _origin(tensor), offset) for name, tensor, offset in layout.placements]
-        return layout.size, list(layout.pieces), placements
+        return layout.size, list(layout.pieces), _recipe(layout.placements)
 
-    return guess is not None and outline(guess) == outline(plan)
+    return outline(guess) == outline(plan)
 
 
 class _Abandoned(Exception):
@@ -58,6 +67,8 @@ class HeadStart:
     def __init__(self, staging: Path, files: Mapping[str, FileLayout], threads: int) -> None:
         import numpy  # noqa: F401 - torch imports it too, and two threads at once could see half of it
 
+        if any(tensor.needs_torch for layout in files.values() for _, tensor, _ in layout.placements):
+            load_torch()  # likewise
         self.nbytes = sum(layout.size for layout in files.values())
         self.staging, self._folder = staging, staging / "head-start"
         self._files = {name: layout for name, layout in files.items() if layout.placements}
