@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from . import (
+    average,
     buckets,
     compare,
     distributed,
@@ -107,6 +108,7 @@ RACES = {
     "distributed": Entry(distributed.race),
     "strip": Entry(strip),
     "merge": Entry(merge),
+    "average": Entry(average.race),
     "fsdp": Entry(fsdp.race),
     "megatron": Entry(lambda setup: megatron.race(setup.folder, setup.llama, setup.repeat, PEERS, TOOL)),
     "reshard": Entry(lambda setup: reshard.race(setup.folder, setup.llama, setup.repeat, PEERS, TOOL)),
