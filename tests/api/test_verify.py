@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 
 import zero2hf
 from tests.support import edit_json, flip_bit, master_span, names_where, overwrite, run_cli, tensors_in
+from zero2hf.models.peft import lora_math
 
 UNCONVERTIBLE = ["trainer-z3-lora-frozen-a", "ds0.16.9-autotp-phi3"]
 
@@ -147,6 +148,20 @@ def test_a_merged_model_is_compared_as_one(case, tmp_path, out):
     assert zero2hf.verify(case.checkpoint, out).ok
     unmerged = zero2hf.verify(case.checkpoint, shutil.copytree(case.base, tmp_path / "unmerged"))
     assert {difference.name.split(".")[-2] for difference in unmerged.differences} == {"q_proj", "v_proj"}
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+@pytest.mark.parametrize(("error", "is_ok"), [(2**-22, True), (2**-6, False)])
+def test_a_merge_from_another_cpu_passes_and_a_wrong_one_does_not(case, out, monkeypatch, dtype, error, is_ok):
+    """BLAS libraries sum in different orders, which moves the last places of the product."""
+    case, product = case("trainer-z2-lora"), lora_math._product
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(lora_math, "_product", lambda left, right: product(left, right) * (1 + error))
+        zero2hf.convert(case.checkpoint, out, merge_lora=True, dtype=dtype)
+    if dtype == "fp32":
+        here = zero2hf.convert(case.checkpoint, out.with_name("here"), merge_lora=True, dtype=dtype)
+        assert not zero2hf.verify(here.model_dir, out).ok
+    assert zero2hf.verify(case.checkpoint, out).ok == is_ok
 
 
 def test_an_adapters_scaling_is_compared(case, out):

@@ -13,11 +13,14 @@ from zero2hf.engine.pool import load_torch
 from zero2hf.engine.progress import Advance
 from zero2hf.engine.reader import Reader
 from zero2hf.tensors import BLOCK_ELEMENTS, LazyTensor
+from zero2hf.tensors.bits import as_tensor
+from zero2hf.tensors.lazy import Cast
 
 if TYPE_CHECKING:
     import torch
 
 _SAMPLE = 4096
+_SUM_ERROR = 2**-20  # of a block's largest value: eight of float32's last places
 
 
 @dataclass
@@ -49,11 +52,26 @@ def _squared_norm(values: torch.Tensor) -> float:
     return float(_widened(values).abs().nan_to_num_(0, 0).square_().sum())
 
 
-def _difference(left: LazyTensor, right: LazyTensor, start: int, stop: int, reader: Reader) -> Difference:
-    import torch
+def _is_same_sum(merged: LazyTensor, values: torch.Tensor, start: int, stop: int, reader: Reader) -> bool:
+    """Whether `values` are `merged` as another CPU or BLAS might give it, by summing in another order."""
+    while isinstance(merged, Cast):
+        merged = merged.source
+    if not merged.needs_torch:
+        return False
+    exact = merged.load(start, stop, reader).float()
+    error = _SUM_ERROR * exact.abs().max()
+    return bool((((exact - error).to(values.dtype) <= values) & (values <= (exact + error).to(values.dtype))).all())
 
-    ours, theirs = left.load(start, stop, reader), right.load(start, stop, reader)
-    if ours.dtype == theirs.dtype and torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8)):
+
+def _difference(
+    left: LazyTensor, right: LazyTensor, start: int, stop: int, reader: Reader, has_merged: bool = False
+) -> Difference:
+    with left.borrowed(start, stop, reader) as one, right.borrowed(start, stop, reader) as other:
+        if left.dtype == right.dtype and (one == other).all():
+            return Difference(equal_spans=[(start, stop)])
+        ours, theirs = as_tensor(one, left.dtype).clone(), as_tensor(other, right.dtype).clone()
+    sides = ((left, theirs), (right, ours)) if has_merged and left.dtype.castable else ()
+    if any(_is_same_sum(tensor, values, start, stop, reader) for tensor, values in sides):
         return Difference(equal_spans=[(start, stop)])
     if ours.dtype != theirs.dtype or (ours.is_floating_point() and not left.dtype.castable):
         ours, theirs = ours.double(), theirs.double()
@@ -63,14 +81,17 @@ def _difference(left: LazyTensor, right: LazyTensor, start: int, stop: int, read
     return Difference(len(distances), largest, float(distances.square_().sum()), _squared_norm(ours))
 
 
-def compare(pairs: Sequence[tuple[LazyTensor, LazyTensor]], reader: Reader, advance: Advance) -> list[Difference]:
-    """How the tensors of each pair differ. They have the same shape."""
-    load_torch()
+def compare(
+    pairs: Sequence[tuple[LazyTensor, LazyTensor]], reader: Reader, advance: Advance, has_merged: bool = False
+) -> list[Difference]:
+    """How the tensors of each pair differ. They have the same shape. Equal ones need no torch."""
+    if any(tensor.needs_torch for pair in pairs for tensor in pair):
+        load_torch()
     differences, lock = [Difference() for _ in pairs], threading.Lock()
 
     def work(block: Block) -> None:
         left, right = pairs[block.number]
-        found = _difference(left, right, block.start, block.stop, reader)
+        found = _difference(left, right, block.start, block.stop, reader, has_merged)
         with lock:
             differences[block.number].add(found)
         advance((block.stop - block.start) * left.dtype.itemsize)
@@ -81,6 +102,8 @@ def compare(pairs: Sequence[tuple[LazyTensor, LazyTensor]], reader: Reader, adva
 
 def sums_of_squares(spans: Mapping[LazyTensor, Sequence[tuple[int, int]]], reader: Reader) -> dict[LazyTensor, float]:
     """The squared norm of some spans of each tensor."""
+    if spans:
+        load_torch()
     parts: dict[LazyTensor, list[float]] = {tensor: [] for tensor in spans}
 
     def work(task: tuple[LazyTensor, int, int]) -> None:

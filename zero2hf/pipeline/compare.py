@@ -81,7 +81,8 @@ class Comparison:
         self, first: Source[Any], second: Source[Any], storages: list[Storage], is_for_deletion: bool
     ) -> list[Difference]:
         """The tensors that differ. The same pass checks `storages` against their CRCs."""
-        ours, theirs = Pairing(self.faults, self.notes, is_for_deletion).pair(first, second)
+        pairing = Pairing(self.faults, self.notes, is_for_deletion)
+        ours, theirs = pairing.pair(first, second)
         moments = self._training_states(first, second) if is_for_deletion else ({}, {})
         ours, theirs = ours | moments[0], theirs | moments[1]
         found = [Difference(name, "is only in the first") for name in ours if name not in theirs]
@@ -106,7 +107,7 @@ class Comparison:
             Reader(self.general.num_proc) as reader,
             progress("Comparing", self.tally.nbytes, self.general.shows_progress) as advance,
         ):
-            gaps = compare(list(pairs.values()), reader, advance)
+            gaps = compare(list(pairs.values()), reader, advance, pairing.has_merged)
             self.faults.add(reader.faults())
             self.faults.add(reader.faults(storage for storage in storages if storage.crc is not None))
             self.layers = by_layer(weights, gaps[: len(weights)], reader)

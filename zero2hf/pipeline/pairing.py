@@ -132,6 +132,7 @@ class Pairing:
     faults: Faults
     notes: Notes
     is_for_deletion: bool  # so what the checkpoint holds of an adapter's base counts too
+    has_merged: bool = False  # whether `pair` merged an adapter
 
     def _vouch_for(self, frozen: Named, export: Source[Any]) -> None:
         """Frozen weights that the checkpoint left out can be checked only against their own recorded CRCs."""
@@ -186,6 +187,7 @@ class Pairing:
         place = other.location.tag
         folder = (place if is_dir(place) else place.parent) if is_export else None
         ours = _on_paper(source, theirs, folder)
+        self.has_merged = bool(ours.recipe)
         self.faults.add(_file_differences(ours, theirs, folder if folder == place else None))
         self.faults.add(_adapter_differences(ours, theirs))
         if theirs.is_adapter_alone:
@@ -207,7 +209,7 @@ class Pairing:
         ours, theirs = first.to_model(ModelOptions()), second.to_model(ModelOptions())
         if ours.adapters and theirs.weights and not theirs.adapters:  # the second can only be the first, merged
             ours = first.to_model(replace(first.model_options, merge_lora=True, dtype=theirs.dtype))
-            ours = cast_model(ours)
+            ours, self.has_merged = cast_model(ours), True
         self.faults.add([*_file_differences(ours, theirs, None), *_adapter_differences(ours, theirs)])
         left, right = _as_loaded(ours, theirs, first.model_options)
         return left | _beside_the_weights(ours), right | _beside_the_weights(theirs)
