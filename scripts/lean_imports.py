@@ -49,7 +49,7 @@ def describe(model_type: str) -> dict[str, object]:
 
 def describe_all(model_types: list[str]) -> None:
     """Each in a fork of its own, since what one has to import would help the next."""
-    from zero2hf.libraries.transformers import internals  # noqa: F401, I001 - first, as in a conversion
+    from zero2hf.libraries.transformers import skeleton  # noqa: F401, I001 - first, as in a conversion
     import transformers
     import transformers.modeling_utils
 
