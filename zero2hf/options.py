@@ -175,6 +175,7 @@ class SourceOptions:
         "convert reshard verify inspect",
         "of a run, the step with the best METRIC; min: or max: before it says which way",
         parse=_name,
+        shown="none",
         metavar="METRIC",
     )
     also: tuple[str, ...] = option(_ONE_CHECKPOINT, "another folder with ranks of the same save", (), metavar="DIR")
@@ -278,7 +279,9 @@ class HubOptions:
 
     TITLE: ClassVar = "Hugging Face Hub"
 
-    push_to_hub: str | None = option(_EXPORTING, "upload the export, in one commit", parse=_hub_id, metavar="REPO")
+    push_to_hub: str | None = option(
+        _EXPORTING, "upload the export, in one commit", parse=_hub_id, shown="no upload", metavar="REPO"
+    )
     revision: str = option(_EXPORTING, "the branch, which may hold {step}", "main", _branch, "main", metavar="BRANCH")
     public: bool = option(_EXPORTING, "make a new repository public instead of private", False)
     model_card: bool = option(_EXPORTING, "write a README.md into the export too, as a push does", False)

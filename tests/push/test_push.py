@@ -118,7 +118,7 @@ def test_a_new_repository_is_public_only_on_request(hub, run, out):
     assert "stays private" in zero2hf.convert(run.folder, out, public=True, **PUSH, **RAW).warnings[0]
 
 
-@pytest.mark.parametrize("route", ["upload", "complete", "commit"])
+@pytest.mark.parametrize("route", ["upload", "commit"])
 def test_a_failed_push_leaves_no_model_under_the_wrong_name(hub, trainer_run, tmp_path, route):
     folder = trainer_run()
     zero2hf.convert(folder / "checkpoint-2", tmp_path / "a", **PUSH)

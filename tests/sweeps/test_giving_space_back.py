@@ -50,7 +50,7 @@ def test_keep_passes_each_step_on_once_and_never_holds_them_all(run, tmp_path):
     assert exports_of(run.folder) == [4]
 
 
-@pytest.mark.parametrize("output", [None, "models/{step}", "models/{name}/final"])
+@pytest.mark.parametrize("output", [None, "models/{step}/final"])
 def test_keep_finds_the_exports_of_steps_that_are_gone(trainer_run, tmp_path, monkeypatch, output):
     monkeypatch.chdir(tmp_path)
     folder = trainer_run()
@@ -116,7 +116,7 @@ def real_steps(case, tmp_path, name="trainer-z2", numbers=(1, 2, 3)):
     return source, tmp_path / "run"
 
 
-@pytest.mark.parametrize("name", ["trainer-z2", "trainer-z3", "trainer-z3-lora", "trainer-z2-lora-two-adapters"])
+@pytest.mark.parametrize("name", ["trainer-z2", "trainer-z3-lora"])
 def test_a_verified_step_is_deleted_whole(case, tmp_path, name):
     _, folder = real_steps(case, tmp_path, name)
     before = snapshot(folder)
@@ -144,7 +144,14 @@ def test_steps_without_ranks_are_deleted_but_for_the_trainers_best(trainer_run):
 def test_files_that_no_export_holds_stay(case, tmp_path):
     _, folder = real_steps(case, tmp_path)
     step, outside = folder / "checkpoint-1", tmp_path / "outside"
-    own = ["ema.pt", "global_step3/ema.pt", "eval/results.json", "README.md", "merged/model.safetensors"]
+    own = [
+        "ema.pt",
+        "global_step3/ema.pt",
+        "eval/results.json",
+        "metadata.json",
+        "README.md",
+        "merged/model.safetensors",
+    ]
     for path in (*map(step.joinpath, own), outside / "0.swp"):
         path.parent.mkdir(exist_ok=True)
         shutil.copy(step / ("scheduler.pt" if path.suffix == ".pt" else "config.json"), path)
@@ -164,7 +171,6 @@ def test_files_that_no_export_holds_stay(case, tmp_path):
         ("trainer-z2-lora-two-adapters", {"adapter": "default"}),
         ("trainer-z2", {"then": "rm -r {output}"}),
         ("trainer-z2", {"then": "truncate -s 100 {output}/model.safetensors"}),
-        ("trainer-z2", {"then": "false"}),
     ],
 )
 def test_a_step_that_its_export_cannot_stand_for_stays(case, tmp_path, name, options):

@@ -60,6 +60,7 @@ def _inspect(location: Location, options: Options, history: History) -> Inspecti
             tags = tuple(each.tag.name for each in tags_in(location.tag.parent))
             report = replace(report, tags=tags, export=_finished_export(location), hollow=_hollow_files(location))
         report, needs = source.describe(report)
+        report = replace(report, step=logged.step) if is_step and report.step is None else report
     if faults.found or not is_step:
         return replace(report, ok=not faults.found, problems=tuple(faults.found))
     if report.export:

@@ -106,4 +106,5 @@ def verify(path: PathLike, other: PathLike | None = None, **options: Any) -> Ver
         seconds=time.monotonic() - started,
         notes=tuple(notes.remarks),
         warnings=tuple(notes.warnings),
+        layers=comparison.layers,
     )

@@ -27,7 +27,7 @@ from zero2hf.notes import Notes
 from zero2hf.options import GeneralOptions, Options
 from zero2hf.pipeline.check import Tally, check_whole
 from zero2hf.pipeline.load import open_source
-from zero2hf.runs.history import logged_of
+from zero2hf.runs.history import History
 from zero2hf.runs.steps import has_ranks, is_finished, numbers_in_name, steps_of_run
 from zero2hf.tensors import SourceFile
 
@@ -48,11 +48,13 @@ class Retention:
         self._for_deletion = for_deletion
         self._options = Options.parse("verify", {"num_proc": options.num_proc, "quiet": True})
         self._runs: dict[Path, dict[Path, list[Location]]] = {}
+        self._histories: dict[Path, History] = {}
         self._resumable: dict[object, bool] = {}
         self._moments: dict[object, bool] = {}
 
     def forget_listings(self) -> None:
         self._runs.clear()
+        self._histories.clear()
 
     def _once(self, answers: dict[object, bool], location: Location, ask: Callable[[Location], bool]) -> bool:
         with suppress(CheckpointError):
@@ -80,7 +82,9 @@ class Retention:
 
     def _can_replace(self, newer: Location, location: Location) -> bool:
         """Whether training can resume from `newer` as well as from `location`."""
-        ours, theirs = logged_of(location), logged_of(newer)
+        run = location.step_folder.parent
+        history = self._histories.setdefault(run, History(run))
+        ours, theirs = history.of(location), history.of(newer)
         if not is_finished(newer) or (theirs.diverged and not ours.diverged):
             return False
         log = TrainingLog.in_folder(newer.step_folder)

@@ -11,10 +11,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from zero2hf.containers import hf_weights
+from zero2hf.containers import dcp, hf_weights
+from zero2hf.core import side_files
 from zero2hf.core.location import Location
 from zero2hf.errors import BusyError, CheckpointError, Faults
-from zero2hf.filesystems.files import children_of, files_in, read_json, real_path, relative_to_output, stat_of
+from zero2hf.filesystems.files import (
+    children_of,
+    files_in,
+    is_file,
+    read_json,
+    read_small,
+    real_path,
+    relative_to_output,
+    stat_of,
+)
 from zero2hf.filesystems.local import make_folder, remove_if_empty
 from zero2hf.filesystems.writes import remove, write_text
 from zero2hf.formats.base import Source
@@ -34,11 +44,12 @@ _JOURNALS = "deleting"
 # What trainers save in order to resume, relative to the step or to its tag. None of it is a model.
 _TRAINING_STATE = re.compile(
     r"(accelerator_state/)?(latest|zero_to_\w+\.py|(random_states|sampler|dl_state_dict)[_\d]*\.(pkl|bin))"
-    r"|trainer_state\.json|training_args\.bin|finished-saving|(scheduler|scaler|data|common|meta)[_\d]*\.(pt|bin)"
+    r"|trainer_state\.json|training_args\.bin|finished-saving|(scheduler|scaler)[_\d]*\.(pt|bin)"
     r"|rng_state[_\d]*\.pth|optimizer[_\d]*(rank\d+)?\.(pt|bin)|(optim|extra_state)_world_size_\d+_rank_\d+\.pt"
     r"|optim(izer)?[_\d]*/[^/]*(\.distcp|\.metadata)|mp_rank_[_\d]+/(model_optim_rng|distrib_optim)\.pt"
-    r"|offloaded_tensors/.*\.swp|metadata\.json|fsdp_config\.json"
+    r"|offloaded_tensors/.*\.swp|fsdp_config\.json"
 )
+_BESIDE_DCP = (dcp.NAME, "metadata.json", "common.pt", "meta.pt")  # elsewhere such names may be the user's
 
 
 def _is_copy(location: Location, folder: Path, options: Options) -> bool:
@@ -54,9 +65,13 @@ def _is_copy(location: Location, folder: Path, options: Options) -> bool:
     return False
 
 
-def _beside_the_ranks(source: Source[Any], exported: Collection[str], options: Options) -> Iterator[Path]:
+def _agree(name: str, folder: Path, export: Path) -> bool:
+    return not side_files.differences(name, read_small(export / name), read_small(folder / name), strict=False)
+
+
+def _beside_the_ranks(source: Source[Any], export: Path, options: Options) -> Iterator[Path]:
     """The model's other files, as far as the export has them too."""
-    location, trainer = source.location, source.location.trainer
+    location, trainer, exported = source.location, source.location.trainer, recorded_files(export)
     for folder in location.folders((".", *trainer.config, *trainer.tokenizer, *trainer.adapter)):
         if folder.is_relative_to(location.step_folder) and (
             not source.from_training or _is_copy(location, folder, options)
@@ -64,7 +79,9 @@ def _beside_the_ranks(source: Source[Any], exported: Collection[str], options: O
             for path in files_in(folder):
                 name = str(path.relative_to(folder))
                 is_gathered = source.from_training and hf_weights.is_weights_name(name)
-                is_kept = name in exported and not hf_weights.is_weights_name(name)
+                is_kept = (
+                    export / name in exported and not hf_weights.is_weights_name(name) and _agree(name, folder, export)
+                )
                 if is_gathered or is_kept or name == CONFIG_NAME:
                     yield path
             with suppress(CheckpointError):
@@ -78,11 +95,13 @@ def accounted_for(location: Location, export: Path, options: Options) -> set[Pat
     known = {file.path for file in source.checkpoint.files}
     if not source.from_training and (index := hf_weights.find_entry(location.tag, hf_weights.MODEL_ENTRIES)):
         known.add(index)
+    if is_file(location.tag / dcp.NAME):
+        known.update(map(location.tag.joinpath, _BESIDE_DCP))
     for path in files_in(location.step_folder):
         names = (str(path.relative_to(root)) for root in (location.step_folder, location.tag) if root in path.parents)
         if (path.parent == location.tag and source.is_part(path)) or any(map(_TRAINING_STATE.fullmatch, names)):
             known.add(path)
-    known.update(_beside_the_ranks(source, {str(path.relative_to(export)) for path in recorded_files(export)}, options))
+    known.update(_beside_the_ranks(source, export, options))
     links = location.output_in_step
     if links and export == location.default_output and not changed_file(links, options.general.num_proc):
         known.update(files_to_remove(links))

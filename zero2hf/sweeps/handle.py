@@ -181,6 +181,8 @@ class StepHandler:
     def needs_export(self, step: Step, role: Role) -> bool:
         """For a step whose export is not kept: whether something is still to be done that takes one."""
         try:
+            if self._withheld(step, role):
+                return False
             if self._is_to_pass_on(role) and not Ledger.of(step, self.options).matches(*self._as_passed_on(step)):
                 return True
             if self.options.delete_checkpoints:

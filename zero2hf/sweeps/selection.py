@@ -174,16 +174,18 @@ class Selection:
                 taken |= {branch} if self.is_sound(step) else set()
         kept = self.worth_keeping(self.everything) | set(leading[:1]) if options.keep else None
 
+        wanted, finished = set(offered), set(self.finished)
+
         def role_of(step: Step) -> Role:
             spared = f"it has {self.criterion}" if options.best and step in self.best else None
             if options.delete_checkpoints:
                 spared = spared or self.why_referred_to(step.location.step_folder)
             return Role(
-                runs_command=step in offered,
+                runs_command=step in wanted,
                 pushes=step in pushed,
                 is_leading=step == leading[0],
                 is_surplus=kept is not None and step not in kept and not (options.best and step in self.best),
-                is_gone=step not in self.finished,
+                is_gone=step not in finished,
                 spared=spared,
             )
 

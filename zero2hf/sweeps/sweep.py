@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -67,19 +68,16 @@ class _Sweeper:
         self.run, self._handler, self._report, self._retry_seconds = run, handler, report, retry_seconds
         self._options = handler.options
         self.results: dict[Step, SweptStep] = {}
-        self.order: list[Step] = []
+        self.order: dict[Step, None] = {}
         self.is_working = False
         self._notes = Notes(silent=self._options.conversion.general.quiet)
         self._selections: list[Selection] = []
         self._roles: dict[Step, Role] = {}
+        self._leading: list[Step] = []  # of each series
         self._pruner = Pruner(self._options, self.results)
         self._may_push = False
         self._outputs: Counter[Path] = Counter()
         self._settled: dict[Step, tuple[object, float]] = {}  # in which state, and until when
-
-    @property
-    def _leading(self) -> list[Step]:
-        return [step for step, role in self._roles.items() if role.is_leading]
 
     def _record(self, step: Step, result: SweptStep) -> None:
         """Record and report a result. What an earlier visit did stays in it."""
@@ -90,8 +88,7 @@ class _Sweeper:
                 result = replace(result, push=before.push)
             result = replace(result, stripped=result.stripped or before.stripped)
         self.results[step] = result
-        if step not in self.order:
-            self.order.append(step)
+        self.order.setdefault(step)
         if result != before:
             self._report(result)
 
@@ -144,13 +141,14 @@ class _Sweeper:
         present = [step for each in self._selections for step in each.series]
         exported = {step for step, result in self.results.items() if result.output_dir}
         earlier = [step for step in self.order if step.location.format or step in exported]
-        self.order = list(dict.fromkeys(present + earlier))  # the others had no ranks yet
+        self.order = dict.fromkeys(present + earlier)  # the others had no ranks yet
         if self._options.best and len(self._selections) > 1:
             raise several_runs(self.run, [each.history.folder for each in self._selections])
         for each in self._selections:
-            for step in (step for step in each.series if step not in each.finished):
+            for step in filterfalse(set(each.finished).__contains__, each.series):
                 self._record(step, SweptStep("saving", step.location.tag, step.number))
             self._roles |= self._roles_in(each)
+        self._leading = [step for step, role in self._roles.items() if role.is_leading]
         self._outputs = Counter(step.output(self._options) for step in self._roles)
 
     def _roles_in(self, selection: Selection) -> dict[Step, Role]:
