@@ -201,8 +201,9 @@ def test_a_hook_writes_to_a_bucket(run, bucket, out):
         (zero2hf.strip, {}),
         (zero2hf.reshard, {"format": "torch_dist", "tp": 2}),
         (zero2hf.reshard, {"format": "vllm", "tp": 2}),
+        (zero2hf.reshard, {"world_size": 3}),
     ],
-    ids=["strip", "megatron", "vllm"],
+    ids=["strip", "megatron", "vllm", "zero"],
 )
 def test_other_outputs_have_the_same_bits(case, bucket, out, command, options):
     saved = case("trainer-z3")

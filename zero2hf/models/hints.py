@@ -11,6 +11,7 @@ from typing import Any
 from zero2hf.containers.pickles.records import as_mapping, is_mapping
 from zero2hf.core.location import Location
 from zero2hf.errors import CheckpointError
+from zero2hf.filesystems.buckets.paths import in_bucket
 from zero2hf.filesystems.files import is_dir, read_json
 
 _CONFIG_TEXT_MOST = 200_000
@@ -56,5 +57,5 @@ def read_hints(location: Location, client_state: dict[Any, Any]) -> Hints:
             arguments = read_json(folder / "args.json")
             names = [name for key in ("model_dir", "model") if isinstance(name := arguments.get(key), str)]
             if "model_dir" in arguments and names:
-                return Hints(next((name for name in names if is_dir(Path(name))), names[-1]))
+                return Hints(next((name for name in names if not in_bucket(name) and is_dir(Path(name))), names[-1]))
     return Hints()

@@ -12,6 +12,7 @@ from typing import Any
 from zero2hf.containers import hf_weights
 from zero2hf.core import manifest, side_files
 from zero2hf.core.location import Location, is_trainers_step
+from zero2hf.filesystems.buckets.paths import in_bucket, normalized
 from zero2hf.filesystems.files import children_of, is_dir, is_file, link_chain, matching, read_small, real_path
 from zero2hf.formats.base import Source, split_by_names
 from zero2hf.models.adapter_names import DEFAULT
@@ -29,7 +30,8 @@ def _files_of(source: Source[Any]) -> list[Path]:
     files += [path for folder in sorted(folders) for path in children_of(folder) if is_file(path)]
     for config in [path for path in files if path.name == CONFIG_NAME]:
         base = (side_files.parsed(read_small(config)) or {}).get("base_model_name_or_path")
-        files += [Path(base)] if isinstance(base, str) and os.path.isabs(base) else []
+        if isinstance(base, str) and (os.path.isabs(base) or in_bucket(base)):
+            files.append(normalized(base) if in_bucket(base) else Path(base))
     return files
 
 
