@@ -41,4 +41,8 @@ class Bucket:
         return Path(folder)
 
     def unfinished_uploads(self):
-        return [each["Key"] for each in self.s3.list_multipart_uploads(self.name)]
+        """Without a prefix, MinIO lists those of all its buckets."""
+        keys = {each["Key"] for each in self.s3.list_multipart_uploads(self.name)}
+        return [
+            key for key in keys if "Uploads" in self.s3.call_s3("list_multipart_uploads", Bucket=self.name, Prefix=key)
+        ]

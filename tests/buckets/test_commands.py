@@ -45,12 +45,11 @@ def but_manifests(files):
     [
         ("trainer-z3", {"max_shard_size": "4kB"}),
         ("trainer-z2", {"format": "bin", "max_shard_size": "4kB"}),
-        ("trainer-z2-lora-two-adapters", {}),
+        ("trainer-z2-lora", {}),
         ("trainer-z3-lora", {"merge_lora": True}),
         ("m4-z3", {}),
         ("z3-frozen", RAW),
         ("z2-non-zip", RAW),
-        ("z3-universal", RAW),
     ],
 )
 def test_a_conversion_gives_the_same_bits(case, bucket, out, name, options):

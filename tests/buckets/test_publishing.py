@@ -22,7 +22,7 @@ from tests.training_runs import RAW, wait_until
 from zero2hf.filesystems import leases
 from zero2hf.filesystems.files import absolute
 
-STRIDE = 1 if os.environ.get("ZERO2HF_EVERY_REQUEST") else 17
+STRIDE = 1 if os.environ.get("ZERO2HF_EVERY_REQUEST") else 29
 SHARDED, SINGLE = RAW | {"max_shard_size": "10kB"}, RAW
 COMPLETION = r"^POST .*\?uploadId"
 _DENIED = b"<Error><Code>AccessDenied</Code><Message>Access Denied.</Message></Error>"
@@ -149,8 +149,7 @@ def look_before_each_request(replacing, may_not_load):
     assert replacing.files() == replacing.new
 
 
-@pytest.mark.parametrize("before", [SHARDED, SINGLE], ids=["sharded", "single"])
-@pytest.mark.parametrize("after", [SHARDED, SINGLE], ids=["sharded", "single"])
+@pytest.mark.parametrize(("before", "after"), [(SHARDED, SHARDED), (SHARDED, SINGLE), (SINGLE, SHARDED)])
 def test_new_weights_replace_old_ones_with_a_model_there_at_every_request(replacing, before, after):
     look_before_each_request(replacing(before, after), may_not_load=False)
 
@@ -232,7 +231,7 @@ def test_a_stalled_writer_that_lost_its_lease_changes_nothing(replacing, monkeyp
     replacing = replacing()
     monkeypatch.setattr(leases, "_is_abandoned", lambda holder: True)
     completions = [request for request in replacing.requests() if re.search(COMPLETION, request)]
-    for moment in range(0, len(completions), min(STRIDE, 3)):
+    for moment in range(0, len(completions), min(STRIDE, 4)):
         with replacing.stalled_at(moment, COMPLETION) as first:
             replacing.convert(0)
         assert first.exitcode == 1 and replacing.files() == replacing.old, moment

@@ -48,7 +48,7 @@ def write_text(path: Path, text: str) -> None:
                 store.put(path, text.encode())
             forget_listings()
         else:
-            path.write_text(text)
+            path.write_text(text, "utf-8")
 
 
 def remove(path: Path) -> None:
