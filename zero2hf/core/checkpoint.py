@@ -45,6 +45,7 @@ class Checkpoint:
     settings: str = ""  # training's, in any spelling that is the same for each save of one run
     frozen_excluded: bool = False  # known to be saved without frozen parameters, should there be any
     may_lack_frozen: bool = False  # that, or the files do not show whether it was
+    frozen_on_request: bool = False  # it surely lacks what it does not list, and --base says that this was frozen
     records_ties: bool = True  # otherwise tied weights are stored as copies, which must be equal
     records_precision: bool = True  # otherwise it is an adapter alone, and the model's is its base's
 

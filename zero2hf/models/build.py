@@ -279,8 +279,8 @@ class _Job:
     def _base(self, origin: Path) -> Base | None:
         """The base, which is downloaded only if the checkpoint lacks something."""
         checkpoint, options, parts = self.checkpoint, self.options, self.parts
-        if self.fit and self.incomplete:
-            require_only_frozen_absent(self.fit)
+        if self.fit and self.incomplete and not (checkpoint.frozen_on_request and options.base):
+            require_only_frozen_absent(self.fit, checkpoint.frozen_on_request)
         base = self.sources.require_base() if self.incomplete else self.sources.base_at_hand()
         left_some_out = checkpoint.frozen_excluded or parts.packed or len(parts.tensors) < len(parts.base)
         if base and not (left_some_out or self.adapters or options.config or self.sources.is_near(origin)):

@@ -363,3 +363,12 @@ def test_a_sweep_strips_all_but_the_newest_two(saves):
     assert_same(tensors_in(folder / "run/hf/step-1"), gathered(folder, "gathered-1"))
     again = zero2hf.sweep(folder / "run", config=folder / "base")
     assert {step.status for step in again.steps} == {"already converted"}
+
+
+def test_frozen_weights_that_were_left_out_come_from_the_base_on_request(saves, out):
+    folder = saves("partly_frozen")
+    assert_refused(folder / "dcp", out, ModelError, "frozen and left out, pass --base", config=folder / "base")
+    assert_refused(folder / "safetensors", out, zero2hf.Error, "lacks", base=folder / "base")  # as if a file were lost
+    zero2hf.convert(folder / "dcp", out, base=folder / "base")
+    assert_same(tensors_in(out), gathered(folder))
+    assert zero2hf.verify(folder / "dcp", out).ok

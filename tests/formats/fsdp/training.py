@@ -20,7 +20,7 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from safetensors.torch import save_file
 from torch.distributed import fsdp
-from torch.distributed.checkpoint.state_dict import get_model_state_dict, get_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, distribute_tensor, parallel
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -115,6 +115,17 @@ def fsdp2(folder):
     save_rank(weights, folder / "rank-files")
     if dist.get_rank() == 0:
         torch.save({"global_step": 3}, folder / "last.ckpt" / "meta.pt")
+
+
+def partly_frozen(folder):
+    model = new_model(folder)
+    for frozen in (model.model.embed_tokens, model.model.layers[0]):
+        frozen.requires_grad_(False)
+    train(shard(model, init_device_mesh("cpu", (4,))))
+    weights = get_model_state_dict(model, options=StateDictOptions(ignore_frozen_params=True))
+    dcp.save(weights, checkpoint_id=folder / "dcp")
+    dcp.save(weights, storage_writer=dcp.HuggingFaceStorageWriter(str(folder / "safetensors"), save_distributed=True))
+    gather(model, folder / "gathered.safetensors")
 
 
 def fsdp1(folder):
@@ -222,7 +233,7 @@ def main(root, which):
     sys.modules.setdefault("deepspeed", None)  # accelerate would spend seconds on importing it
     torch.set_num_threads(1)
     root.mkdir(parents=True, exist_ok=True)
-    groups = [(4, [(job, root / job.__name__) for job in (fsdp2, fsdp1, hsdp, tensor_parallel, lora)])]
+    groups = [(4, [(job, root / job.__name__) for job in (fsdp2, partly_frozen, fsdp1, hsdp, tensor_parallel, lora)])]
     if which == "trainer":
         kinds = {1: "FULL_STATE_DICT", 2: "SHARDED_STATE_DICT"}
         groups = [(2, [(trainer, root / f"trainer{version}", version, kind)]) for version, kind in kinds.items()]

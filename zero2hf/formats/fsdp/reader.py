@@ -78,6 +78,11 @@ class FsdpReader:
             raise listing.two_saves(found[0][0], found[1][0], "they are in different formats")
         return (found[0][1] if found else read_distcp)(listing, self.threads)
 
+    def _has_one_table(self) -> bool:
+        """Whether one `.metadata` lists all that was saved, so that a lost file cannot pass for absent tensors."""
+        is_distcp = is_dir(self.location.tag) and self.listing.named(folders.DISTCP)
+        return bool(is_distcp) and not self.listing.named(folders.RANK_METADATA)
+
     def read(self) -> FsdpCheckpoint:
         contents = self._read_contents()
         tensors = under_training_names(without_owner(contents.tensors, contents.owners))
@@ -102,6 +107,7 @@ class FsdpReader:
             settings=f"step {step}",  # no file tells one run from another, so no save passes for a later one of it
             frozen_excluded=adapter_alone,
             may_lack_frozen=adapter_alone,
+            frozen_on_request=self._has_one_table(),
             records_ties=False,
             records_precision=not adapter_alone,
             contents=contents,

@@ -74,10 +74,12 @@ def with_rest_of(whole: Whole, part: Named, base: Base) -> Named:
     return tensors
 
 
-def require_only_frozen_absent(fit: Fit) -> None:
+def require_only_frozen_absent(fit: Fit, may_be_frozen: bool) -> None:
     """Refuse to fill in what training dropped."""
     if dropped := fit.dropped():
         cause = "None was left out for being frozen, so the trained model had no such layers."
+        if may_be_frozen:
+            cause = "If they were frozen and left out, pass --base. Otherwise the trained model had no such layers."
         raise _lacking(fit, dropped, "the checkpoint lacks", f"{cause} {RIGHT_CONFIG}")
 
 
