@@ -16,6 +16,7 @@ from tests.hub import READER, SIGNATURE, WRITER, Refusal
 from tests.support import assert_same, edit_json, flip_bit, run_cli, snapshot, tensors_in
 from tests.trainer_runs import best_step, logged, numbers_in, with_logs
 from tests.training_runs import RAW, RAW_FLAGS, REPOSITORY, statuses
+from zero2hf.hooks import convert_in_background, wait_for_conversions
 
 OLD_LIBRARIES = Path(sys.prefix, "transformers4")
 PUSH = {"push_to_hub": "org/model"}
@@ -300,6 +301,14 @@ def test_a_step_whose_push_fails_loses_nothing(hub, run):
     assert (numbers_in(run.folder), numbers_in(run.folder / "hf")) == ([3, 4], [4])
     for step in (1, 2, 3, 4):
         run.assert_exported(step, hub["org/model"].download(run.folder.parent / str(step), str(step)))
+
+
+def test_a_hook_pushes_each_step_in_turn(hub, run):
+    for step in (1, 2):
+        convert_in_background(run.save(step).step(step), **PUSH, **RAW)
+    assert wait_for_conversions().ok
+    assert hub["org/model"].titles() == [f"Upload step {step} with zero2hf" for step in (1, 2)]
+    run.assert_exported(2, hub["org/model"].download(run.folder.parent / "download"))
 
 
 @pytest.mark.parametrize("libraries", ["", OLD_LIBRARIES], ids=["huggingface_hub 2", "huggingface_hub 0"])

@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import shutil
 
 import pytest
@@ -146,3 +147,15 @@ def test_a_log_that_an_editor_saved_gives_the_same(trainer_run, encoding):
     for path in folder.glob("*/trainer_state.json"):
         path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
     assert zero2hf.inspect(folder) == before
+
+
+def test_a_damaged_log_is_made_up_for_by_a_later_one_or_else_named(trainer_run, out):
+    folder = trainer_run()
+    best = best_step(folder)
+    os.truncate(folder / f"checkpoint-{best}/trainer_state.json", 100)
+    assert zero2hf.inspect(folder).best.step == best
+    os.truncate(folder / "checkpoint-10/trainer_state.json", 100)
+    with pytest.raises(zero2hf.CheckpointError, match=r"checkpoint-10/trainer_state\.json is damaged"):
+        zero2hf.convert(folder, out, best="eval_loss")
+    newest = zero2hf.sweep(folder, last=1, then="true").steps[0]
+    assert newest.status in ("failed", "saving") and "trainer_state.json is damaged" in newest.error

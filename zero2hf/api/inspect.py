@@ -41,6 +41,8 @@ def _finished_export(location: Location) -> Path | None:
 
 def _inspect(location: Location, options: Options, history: History) -> Inspection:
     logged = history.of(location)
+    if logged.damage:
+        Notes(options.general.quiet).warn(logged.damage)
     report = Inspection("export", location.tag, metrics=logged.metrics, diverged=logged.diverged)
     report = replace(report, next_command=_command("verify", location.tag))
     is_step = location.trainer is not NO_TRAINER

@@ -18,7 +18,7 @@ from zero2hf.options import ModelOptions, Options, OutputOptions
 from zero2hf.pipeline.retention import Retention
 from zero2hf.pipeline.run import Find, run
 from zero2hf.push.upload import Pusher, keep_card
-from zero2hf.runs.history import diverged_error, locate_chosen, logged_of
+from zero2hf.runs.history import diverged_error, locate_chosen, logged_of, require_logs
 from zero2hf.runs.locate import explain_weights, locate, locate_source
 from zero2hf.text import fill
 
@@ -73,8 +73,10 @@ def convert(checkpoint_dir: PathLike, output_dir: PathLike | None = None, **opti
         location = locate_chosen(checkpoint_dir, settings, notes, locate_source)
         if output is None and location.trainer is NO_TRAINER:
             _require_something_to_do(checkpoint_dir, location, settings)
-        if how := logged_of(location).diverged:
-            if settings.hub.push_to_hub and not settings.model.allow_nonfinite:
+        logged, must_be_sound = logged_of(location), settings.hub.push_to_hub and not settings.model.allow_nonfinite
+        require_logs([logged] if must_be_sound else [])
+        if how := logged.diverged:
+            if must_be_sound:
                 raise diverged_error(location, how, "pushed")
             notes.warn(f"{location.step_folder} has diverged: {how}.")
         steps[:] = [location]

@@ -31,6 +31,11 @@ def _number(value: Any) -> float | None:
     return None
 
 
+def _step(value: Any) -> int | None:
+    number = _number(value)
+    return int(number) if number is not None and number.is_integer() else None
+
+
 def _marks_overflow(norm: float) -> bool:
     """Some releases of DeepSpeed log -1 for each parameter group whose gradients are not finite, and their norm."""
     return not math.isfinite(square := norm * norm) or (square > 0.5 and abs(square - round(square)) < 1e-6)
@@ -43,6 +48,7 @@ class TrainingLog:
     step: int | None = None  # at which it was saved
     series: Mapping[str, Mapping[int, float]] = field(default_factory=dict)  # by metric and step, in order
     best_checkpoint: str | None = None  # the name of the folder that the Trainer takes for the best
+    damage: str | None = None  # why a log that is there cannot be read
 
     @staticmethod
     def in_folder(folder: Path) -> TrainingLog:
@@ -97,29 +103,31 @@ class TrainingLog:
 
 
 def stamp_of_log(folder: Path) -> object:
-    """What changes when the log in `folder` does."""
+    """What changes when the log in `folder` does. An empty file is only a marker that the step is finished."""
     status = stat_of(folder / NAME)
-    return status and (status.st_size, status.st_mtime_ns, status.st_ino)
+    return status and status.st_size and (status.st_size, status.st_mtime_ns, status.st_ino)
 
 
 @lru_cache(4)  # a long run's takes many MB
 def _read(path: Path, stamp: object) -> TrainingLog:
     state: dict[str, Any] = {}
-    with suppress(CheckpointError):
+    try:
         state = read_json(path) if stamp else {}
+    except CheckpointError as error:
+        return TrainingLog(damage=str(error))
     series: dict[str, dict[int, float]] = {}
     entries = state.get("log_history")
     for entry in entries if isinstance(entries, list) else ():
-        if not isinstance(entry, dict) or not isinstance(entry.get("step"), int):
+        if not isinstance(entry, dict) or (at := _step(entry.get("step"))) is None:
             continue
         if "train_loss" in entry:  # training has ended, and what is evaluated now may be the best step, loaded again
             break
         for name, value in entry.items():
             if (value is not None or _LOSS.fullmatch(name)) and (number := _number(value)) is not None:
-                series.setdefault(name, {}).setdefault(entry["step"], number)
-    step, best = state.get("global_step"), state.get("best_model_checkpoint")
+                series.setdefault(name, {}).setdefault(at, number)
+    best = state.get("best_model_checkpoint")
     return TrainingLog(
-        step if isinstance(step, int) else None,
+        _step(state.get("global_step")),
         {name: points for name, points in series.items() if not _BOOKKEEPING.fullmatch(name)},
         PurePath(str(best)).name if best else None,
     )

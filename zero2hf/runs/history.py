@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -38,6 +38,7 @@ class Logged:
     step: int | None = None
     metrics: Metrics = field(default_factory=dict)
     diverged: str | None = None
+    damage: str | None = None  # why nothing is known, although the step has a log
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,8 @@ def _logged_in(log: TrainingLog, step: int | None) -> Logged:
 @lru_cache(4096)  # a watching sweep asks again and again
 def _in_own_log(folder: Path, stamp: object, number: int | None) -> Logged | None:
     log = TrainingLog.in_folder(folder)
+    if log.damage:
+        return Logged(number, damage=log.damage)
     return _logged_in(log, number if log.step is None else log.step) if log.series else None
 
 
@@ -98,9 +101,10 @@ class History:
         return self._newest[1]
 
     def _own(self, location: Location) -> Logged:
-        """By the step's own log. A final model has none, and goes by its run's."""
+        """By the step's own log. A final model has none, and goes by its run's, as does a step whose log is damaged."""
         folder, number = location.step_folder, step_number(location)
-        if own := _in_own_log(folder, stamp_of_log(folder), number):
+        own = _in_own_log(folder, stamp_of_log(folder), number)
+        if own and not (own.damage and number is not None and number <= (self.log.step or -1)):
             return own
         return _logged_in(self.log, number) if location.trainer.name == HUGGING_FACE.name else Logged(number)
 
@@ -171,6 +175,12 @@ def logged_of(location: Location) -> Logged:
     return History(series_folder(location)).of(location)
 
 
+def require_logs(steps: Iterable[Logged]) -> None:
+    """For a choice that a step's log could change."""
+    if damage := next((step.damage for step in steps if step.damage), None):
+        raise CheckpointError(damage)
+
+
 def diverged_error(location: Location, how: str, refused: str) -> CheckpointError:
     return CheckpointError(
         f"{location.step_folder} has diverged, so it is not {refused}: {how}. "
@@ -206,6 +216,7 @@ def locate_chosen(
     steps = finished_steps(path)
     history = History(series_folder(steps[0]))
     criterion, logged = history.criterion(options.source.best), {step: history.of(step) for step in steps}
+    require_logs(logged.values())
     if (best := criterion.best(logged, options.model.allow_nonfinite)) is None:
         raise history.none_is_best(criterion)
     if best.format is None:

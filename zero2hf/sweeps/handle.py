@@ -26,7 +26,7 @@ from zero2hf.pipeline.retention import Retention
 from zero2hf.pipeline.run import run
 from zero2hf.push.repository import Branch, HubError
 from zero2hf.push.upload import Pusher, keep_card
-from zero2hf.runs.history import logged_of
+from zero2hf.runs.history import logged_of, require_logs
 from zero2hf.runs.locate import export_at, lost_ranks
 from zero2hf.runs.steps import series_folder
 from zero2hf.sweeps.delete import accounted_for, delete_step
@@ -226,7 +226,8 @@ class StepHandler:
         """Why the step is not passed on, although it was to be."""
         if not self._is_to_pass_on(role) or self.options.conversion.model.allow_nonfinite:
             return None
-        how = logged_of(step.location).diverged
+        require_logs([logged := logged_of(step.location)])
+        how = logged.diverged
         return how and f"{how}, so it was not passed on. Pass --allow-nonfinite to do so all the same."
 
     def _branch_for(self, step: Step, role: Role, notes: Notes) -> Branch | None:

@@ -17,7 +17,7 @@ from zero2hf.errors import CheckpointError, ModelError
 from zero2hf.filesystems.files import is_plain_name, matching
 from zero2hf.notes import Notes
 from zero2hf.pipeline.load import open_source
-from zero2hf.runs.history import Criterion, History, Logged
+from zero2hf.runs.history import Criterion, History, Logged, require_logs
 from zero2hf.runs.steps import is_finished, series_folder
 from zero2hf.sweeps.options import SweepOptions
 from zero2hf.sweeps.removal import references, why_referred_to
@@ -138,6 +138,7 @@ class Selection:
     def best(self) -> list[Step]:
         """What `--best` picks. A step that its trainer has deleted stays the best while its export is there."""
         last = self._options.last
+        require_logs(map(self.logged, self.finished))
         best = self.best_of(newest_of(self.finished, last) if last else self.everything)
         if not best and self.criterion:
             raise self.history.none_is_best(self.criterion)
