@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from .zero_files import STEP, ZeroFiles
 
 SCALE = 0.55  # of --size: the source and ds_to_universal's two copies of it take 40 bytes for each parameter
 SAMPLED_PARAMETERS = 5
+
+_load = partial(torch.load, map_location="cpu", mmap=True, weights_only=False)
 
 
 def write_step(step: Path, llama: Llama, stage: int, ranks: int) -> None:
@@ -33,12 +36,12 @@ def write_step(step: Path, llama: Llama, stage: int, ranks: int) -> None:
 def _sample(step: Path, ranks: int) -> list[torch.Tensor]:
     """The masters and moments of some parameters, joined with torch alone."""
     tag = step / f"global_step{STEP}"
-    (shapes,) = torch.load(next(tag.glob("*model_states.pt")), mmap=True, weights_only=False)["param_shapes"]
+    (shapes,) = _load(next(tag.glob("*model_states.pt")))["param_shapes"]
     sizes = [shape.numel() for shape in shapes.values()]
     pieces: dict[tuple[int, int], list[torch.Tensor]] = {}
     for rank in range(ranks):
         path = tag / f"bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
-        state = torch.load(path, mmap=True, weights_only=False)["optimizer_state_dict"]
+        state = _load(path)["optimizer_state_dict"]
         is_striped = state["zero_stage"] == 3
         adam = state["optimizer_state_dict" if is_striped else "base_optimizer_state"]["state"][0]
         (masters,) = state["fp32_flat_groups" if is_striped else "single_partition_of_fp32_groups"]
