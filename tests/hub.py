@@ -7,11 +7,14 @@ import base64
 import hashlib
 import json
 import re
+import socket
 import threading
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
+
+import pytest
 
 WRITER, READER = "hf_" + "w" * 34, "hf_" + "r" * 34
 USER, ORGANISATION = "tester", "org"
@@ -308,7 +311,7 @@ class _Handler(BaseHTTPRequestHandler):
 def serve(monkeypatch, home):
     """A hub, with `huggingface_hub` turned to it. The library reads its settings once, when it is imported."""
     import huggingface_hub
-    from huggingface_hub import constants
+    from huggingface_hub import constants, file_download
 
     hub = Hub()
     for name, value in (hub.environment | {"HF_HOME": str(home)}).items():
@@ -325,5 +328,15 @@ def serve(monkeypatch, home):
     for name, value in settings.items():
         monkeypatch.setattr(constants, name, value)
     monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
-    assert huggingface_hub.HfApi().endpoint == hub.url
+    # Releases before 1.0 keep a copy of it.
+    monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", settings["HUGGINGFACE_CO_URL_TEMPLATE"], False)
+    assert huggingface_hub.HfApi().endpoint == hub.url and huggingface_hub.hf_hub_url("a/b", "c").startswith(hub.url)
+    resolve = socket.getaddrinfo
+
+    def only_loopback(host, *arguments, **options):
+        if host not in ("127.0.0.1", "localhost"):
+            pytest.fail(f"A test of the Hub was about to reach {host}.")
+        return resolve(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
     return hub
