@@ -111,7 +111,8 @@ class Hub(ThreadingHTTPServer):
 
     @property
     def environment(self):
-        return {"HF_ENDPOINT": self.url, "HF_TOKEN": WRITER, "HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        switches = {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        return {"HF_ENDPOINT": self.url, "HF_TOKEN": WRITER, **switches}
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -63,6 +63,8 @@ class Comparison:
                     self.faults.add([f"The optimizer's state in {lacking.location.tag} is of another kind."])
                 else:
                     self.notes.remark(f"Only the weights are compared: {lacking.location.tag} has no optimizer state.")
+            elif type(first) is type(second) and first.holds_optimizer() and second.holds_optimizer():
+                self.notes.remark("Only the weights are compared: the optimizers' state is of a kind that is not read.")
             return {}, {}
         if (steps := (first.checkpoint.step, second.checkpoint.step))[0] != steps[1]:  # all else would differ too
             self.faults.add([f"The two are of the steps {steps[0]} and {steps[1]}."])

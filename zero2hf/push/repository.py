@@ -23,11 +23,12 @@ MAIN = "main"
 Content = bytes | SourceFile
 
 _LOG_IN = "Run `hf auth login` with a token that may write, or set HF_TOKEN."
+_AGAIN = "Run again: what was uploaded is not sent twice."
 _ADVICE = {
     401: _LOG_IN,
     403: f"Check the name and your role there. {_LOG_IN}",
     404: "Check the name.",
-    412: "Someone else committed meanwhile. Run again: what was uploaded is not sent twice.",
+    412: f"Someone else committed meanwhile. {_AGAIN}",
 }
 
 
@@ -36,7 +37,7 @@ class HubError(OutputError):
 
 
 @contextmanager
-def _asking(failure: str) -> Iterator[None]:
+def _asking(failure: str, retry: str = "Check the connection and HF_ENDPOINT, and run again.") -> Iterator[None]:
     """The library's messages run over many lines, and may hold signed URLs."""
     try:
         yield
@@ -47,7 +48,7 @@ def _asking(failure: str) -> Iterator[None]:
         status = getattr(getattr(cause, "response", None), "status_code", None)
         text = getattr(cause, "server_message", None) or str(cause) or type(cause).__name__
         reason = re.sub(r"\?\S+", "", without_credentials(" ".join(text.split())))[:300].rstrip(".")
-        advice = _ADVICE.get(status or 0, "Run again: what was uploaded is not sent twice.")
+        advice = _ADVICE.get(status or 0, retry)
         raise HubError(f"{failure}: {reason}{f' (HTTP {status})' if status else ''}. {advice}") from error
 
 
@@ -126,7 +127,7 @@ class Branch:
     private: bool
 
     def _failing(self) -> Any:
-        return _asking(f"The push to {self.repository} failed")
+        return _asking(f"The push to {self.repository} failed", _AGAIN)
 
     def result(self, status: Any, commit: str | None = None) -> Push:
         url = commit and f"{self.api.endpoint}/{self.repository}/commit/{commit}"

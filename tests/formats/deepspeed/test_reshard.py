@@ -105,6 +105,8 @@ def test_state_that_is_not_by_element_is_refused_until_it_is_stripped(case, out,
         case, OPTIMIZERS, lambda content: (state := inner_of(content)["state"][0]).update(extra=make(state["exp_avg"]))
     )
     assert_refused(case, out, CheckpointError, match)
+    twin = shutil.copytree(case.checkpoint, tmp_path / "twin")
+    assert "Only the weights are compared" in zero2hf.verify(case.checkpoint, twin).notes[-1]
     zero2hf.strip(case.checkpoint, tmp_path / "stripped")
     assert zero2hf.reshard(tmp_path / "stripped", out, world_size=3).status == "resharded"
 

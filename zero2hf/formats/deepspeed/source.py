@@ -180,8 +180,9 @@ class DeepSpeedSource(Source[DeepSpeedCheckpoint]):
 
     def holds_optimizer(self) -> bool:
         optimizers = [file for slot, file in self.ranks.files.items() if slot.kind is FileKind.OPTIMIZER]
-        in_files = bool(optimizers) and all(without_moments(file) is not None for file in optimizers)
-        return in_files or any(map(is_moment_file, files_below(self.location.tag)))
+        if optimizers:  # moments on NVMe are of no use without the counts and settings in every rank's file
+            return all(without_moments(file) is not None for file in optimizers)
+        return any(map(is_moment_file, files_below(self.location.tag)))
 
     def training_state(self) -> TrainingState | None:
         from zero2hf.formats.deepspeed.read.optimizer import NotDivisible  # only `verify` needs these
