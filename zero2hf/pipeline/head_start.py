@@ -7,7 +7,7 @@ training names are right. What was written is used only if the checked plan turn
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from queue import SimpleQueue
@@ -37,24 +37,30 @@ def may_pay(options: GeneralOptions) -> bool:
     return import_is_pending() and not options.dry_run and not options.distributed
 
 
-def _recipe(value: object) -> object:
-    """All that a lazy tensor is made from, in a form that is equal only if the values are."""
+def _ingredients(value: object) -> Sequence[object] | None:
+    """All that a lazy tensor, or a part of one, is made from. None for a plain value."""
     if isinstance(value, (tuple, list)):
-        # A tuple of storages is a checkpoint's, which is read once, and may have thousands.
-        return value if value and isinstance(value[0], Storage) else list(map(_recipe, value))
+        return value
     if isinstance(value, (LazyTensor, Storage, SourceFile)):
         slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()))
-        return type(value), [_recipe(getattr(value, name)) for name in slots], getattr(value, "__dict__", None)
+        return [getattr(value, "__dict__", None), *(getattr(value, name) for name in slots)]
     if isinstance(value, FunctionType):
-        return value.__code__, value.__defaults__, [_recipe(cell.cell_contents) for cell in value.__closure__ or ()]
-    return value
+        return value.__code__, value.__defaults__, [cell.cell_contents for cell in value.__closure__ or ()]
+    return None
+
+
+def _made_alike(one: object, other: object) -> bool:
+    """True only if their values are equal. What they share is skipped: it may be a million chunks."""
+    if one == other:  # for tensors, by identity
+        return True
+    ours, theirs = _ingredients(one), _ingredients(other)
+    if type(one) is not type(other) or ours is None or theirs is None:
+        return False
+    return len(ours) == len(theirs) and all(map(_made_alike, ours, theirs))
 
 
 def _same(guess: FileLayout, plan: FileLayout) -> bool:
-    def outline(layout: FileLayout) -> object:
-        return layout.size, list(layout.pieces), _recipe(layout.placements)
-
-    return outline(guess) == outline(plan)
+    return _made_alike(*((each.size, list(each.pieces), list(each.placements)) for each in (guess, plan)))
 
 
 class _Abandoned(Exception):
