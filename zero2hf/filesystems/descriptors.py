@@ -15,7 +15,7 @@ from zero2hf.filesystems.files import changed, damaged, opened, read_at, require
 from zero2hf.tensors import SourceFile
 
 _PROMPT_SECONDS = 3e-4  # a read from the page cache or a local SSD answers sooner
-_PROMPT_BYTES_PER_SECOND = 4e8  # about what one thread can check and cast
+_PROMPT_BYTES_PER_SECOND = 1e9  # about what one thread can check and cast
 _LONG_READ_BYTES, _READS_AHEAD = 2**17, 4
 _SLOW_READS = 8  # this many late ones, with few prompt ones between, make storage slow
 
