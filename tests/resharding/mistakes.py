@@ -1,11 +1,12 @@
 """What each mistake of one process gives in every process, and the ways in which engines may name their tensors."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import peft
 import torch
 import torch.distributed as dist
+from peft.helpers import rescale_adapter_scale
 
 import zero2hf
 from tests.resharding.probes import engine_for, outcome
@@ -61,6 +62,10 @@ def _of_destinations(job):
             "missing": lambda engine: _without(engine, DOWN),
             "stale": lambda engine: engine | {"adapter.weight": torch.ones(2)},
             "aliased": lambda engine: engine | {DOWN: engine[DOWN.replace("1", "0")]},
+            "expanded": lambda engine: engine | {DOWN: engine[DOWN][:1].expand_as(engine[DOWN])},
+            "overlapping": lambda engine: engine | {DOWN: engine[DOWN].as_strided(engine[DOWN].shape, (1, 1))},
+            "sparse": lambda engine: engine | {DOWN: engine[DOWN].to_sparse()},
+            "twice": lambda engine: [*engine.items(), (DOWN, engine[DOWN].clone())],
             "no pairs": lambda engine: engine.values(),
         }
         outcomes = {name: _into(live, good, spoil) for name, spoil in spoils.items()}
@@ -73,6 +78,7 @@ def _of_destinations(job):
         for name, change in changes.items():
             with _changed(local, change):
                 outcomes[name] = _into(live, good)
+        outcomes["no such device"] = outcome(partial(live.weights, "cuda:99" if _is_culprit() else "cpu"))
         outcomes["mixed"] = outcome(live.weights if _is_culprit() else partial(live.into, engine_for(good)))
 
         # As vLLM's named_parameters(): no scales, and tied weights under their first name.
@@ -116,6 +122,10 @@ def _of_adapters(new_model, fsdp, zero):
         a, b = [each for name, each in job.local().items() if ".0.self_attn.q_proj.lora_" in name and "default" in name]
         with _changed(a, lambda each: each.fill_(1e3)), _changed(b, lambda each: each.fill_(1e3)):
             outcomes["merge overflows"] = _into(live, good)
+        with model.disable_adapter() if _is_culprit() else nullcontext():
+            outcomes["disabled"] = _into(live, good)
+        with rescale_adapter_scale(model, 0.5 if _is_culprit() else 1):
+            outcomes["rescaled"] = _into(live, good)
         model.set_adapter("ref" if _is_culprit() else "default")
         outcomes["other adapter"] = _into(live, good)
 
@@ -129,6 +139,29 @@ def _of_adapters(new_model, fsdp, zero):
     return outcomes
 
 
+def _of_masters(new_model, zero):
+    """`requires_grad` changes after the optimizer has settled which parameters have masters."""
+    model = new_model("llama", {"target_modules": ["q_proj"]})
+    model.add_adapter("ref", peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+    job = zero(model)
+    job.step()
+
+    def weights(**options):
+        with zero2hf.LiveResharding(job.model, dtype="fp32", **options) as live:
+            return dict(live.weights())
+
+    def same(one, other):
+        return all(torch.equal(each, other[name]) for name, each in one.items())
+
+    trained, untrained = weights(), weights(adapter="ref")
+    model.set_adapter("ref")
+    switched = same(weights(), untrained)
+    frozen = same(weights(adapter="default"), trained) and not same(
+        weights(adapter="default", weights="module"), trained
+    )
+    return {"switched adapter": switched, "frozen later": frozen}
+
+
 def run_all(new_model, fsdp, hsdp, zero):
-    outcomes = _of_destinations(hsdp(new_model("qwen2")))
+    outcomes = _of_destinations(hsdp(new_model("qwen2"))) | _of_masters(new_model, zero)
     return outcomes | _into_transformers(new_model, fsdp) | _of_adapters(new_model, fsdp, zero)

@@ -61,6 +61,11 @@ def test_fills_engines_as_they_name_their_tensors(root, name):
     assert in_every_process(root, name) is True
 
 
+@pytest.mark.parametrize("name", ["switched adapter", "frozen later"])
+def test_the_optimizer_says_which_parameters_have_masters(root, name):
+    assert in_every_process(root, name) is True
+
+
 _DOWN = "model.layers.1.mlp.down_proj.weight"
 _MISTAKES = {
     "shape": f"ModelError: The engine's {_DOWN} has the shape [47, 40], not [48, 40]",
@@ -72,6 +77,13 @@ _MISTAKES = {
     "stale": "ModelError: The trained model has nothing for the engine's adapter.weight",
     "aliased": f"ModelError: The engine ties model.layers.0.mlp.down_proj.weight and {_DOWN}",
     "itself": "ModelError: The engine's lm_head.weight is a DTensor",
+    "expanded": f"ModelError: The engine's {_DOWN} has elements that share memory",
+    "overlapping": f"ModelError: The engine's {_DOWN} has elements that share memory",
+    "sparse": f"ModelError: The engine's {_DOWN} has the layout torch.sparse_coo",
+    "twice": f"UsageError: into() was given several tensors as {_DOWN}",
+    "no such device": "UsageError: The device 'cuda:99' cannot be used",
+    "disabled": "ModelError: The adapter 'default' is disabled",
+    "rescaled": "ModelError: The adapter 'default' is rescaled",
     "no pairs": "UsageError: into() takes pairs",
     "swapped": f"CheckpointError: {_DOWN} differs between process 1 and process 3",
     "nan": f"CheckpointError: {_DOWN} in process 1 holds NaN",
@@ -90,3 +102,7 @@ _MISTAKES = {
 @pytest.mark.parametrize("name", _MISTAKES)
 def test_one_mistake_stops_every_process_before_anything_is_written(root, name):
     assert in_every_process(root, name).startswith(_MISTAKES[name])
+
+
+def test_a_mistake_names_its_process(root):
+    assert in_every_process(root, "shape").endswith("(Found in process 1.)")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -112,7 +113,18 @@ class RunningModule(RunningModel):
         name = self._chosen or next(iter(active), None)
         if name and (method := self._peft[name].peft_type) != "LORA":
             raise ModelError(f"The adapter '{name}' uses {method.value}, and only LoRA can be merged on the way.")
+        if name:
+            self._require_as_configured(name)
         return name
+
+    def _require_as_configured(self, adapter: str) -> None:
+        """A merge goes by the config, and PEFT can switch off or rescale its layers without changing that."""
+        if not self._chosen and any(layer.disable_adapters for layer in self._layers):
+            raise ModelError(f"The adapter '{adapter}' is disabled. Enable it, or merge it anyway with adapter=.")
+        power = 0.5 if self._peft[adapter].use_rslora else 1
+        for layer in (each for each in self._layers if adapter in getattr(each, "scaling", ())):
+            if not math.isclose(layer.scaling[adapter], layer.lora_alpha[adapter] / layer.r[adapter] ** power):
+                raise ModelError(f"The adapter '{adapter}' is rescaled, which a merge would lose. Undo that first.")
 
     def tensors(self) -> dict[str, torch.Tensor]:
         if self._adapter_to_merge() != self.adapter:

@@ -81,6 +81,13 @@ def _running(model: Any, options: Options) -> RunningModel:
     )
 
 
+def _reachable(device: torch.device | str) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UsageError(f"The device '{device}' cannot be used: {error}. Give another, or leave it out.") from error
+
+
 def _runs(tensors: Sequence[LazyTensor], most_bytes: int) -> list[list[int]]:
     """The tensors' numbers, in runs that fit `most_bytes` or are one tensor."""
     runs: list[list[int]] = []
@@ -226,7 +233,7 @@ class Session:
     def deliver(self, whole: bool, device: torch.device | str | None) -> Generator[Any, None, None]:
         checks = self._new_checks()
         with checks.noting():
-            device = device and torch.device(device)
+            device = device and _reachable(device)
         delivery = self._checked(_Call.WEIGHTS if whole else _Call.SHARD, checks, self._take_in(checks))
         tensors = delivery.new_tensors(device)
         next(tensors)  # from here on, closing it still serves the other processes

@@ -122,8 +122,10 @@ class Checks:
         return None
 
     def _explained(self, reports: Sequence[_Report]) -> Error:
-        if error := next((report.error for report in reports if report.error), None):
-            return error
+        for process, (_, error, _) in enumerate(reports):
+            if error:
+                where = f"process {process}"
+                return error if where in str(error) else type(error)(f"{error} (Found in {where}.)")
         if len(calls := sorted({report.call for report in reports})) > 1:
             return UsageError(f"Some processes called {calls[0]} and others {calls[1]}. Call the same in all.")
         one, other = next(

@@ -17,12 +17,24 @@ _LAYOUT = "Check that the engine has the model, the layout and the rank= that we
 def named_tensors(given: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
     usage = "into() takes pairs of a name and a tensor. Pass the engine's named_parameters() or state_dict()."
     try:
-        tensors = dict(given)
+        pairs = list(given.items() if isinstance(given, Mapping) else given)
+        tensors = dict(pairs)
     except (TypeError, ValueError) as error:
         raise UsageError(usage) from error
     if not all(isinstance(name, str) and isinstance(each, torch.Tensor) for name, each in tensors.items()):
         raise UsageError(usage)
+    if twice := [name for name, each in pairs if each is not tensors[name]]:
+        raise UsageError(f"into() was given several tensors as {some(twice)}. Call it once for each engine.")
     return tensors
+
+
+def _overlaps_itself(tensor: torch.Tensor) -> bool:
+    extent = 1
+    for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if length > 1 and stride < extent:
+            return True
+        extent += stride * (length - 1)
+    return False
 
 
 def _lies_in(part: torch.Tensor, whole: torch.Tensor) -> bool:
@@ -37,6 +49,8 @@ def _require_fit(name: str, tensor: torch.Tensor, planned: LazyTensor, device: t
         raise ModelError(f"The engine's {name} is {tensor.dtype}, not {planned.dtype}. Plan with the engine's dtype=.")
     if fault := unusable(tensor, device):
         raise ModelError(f"The engine's {name} {fault}")
+    if tensor.numel() and _overlaps_itself(tensor):
+        raise ModelError(f"The engine's {name} has elements that share memory, as after expand(). Give it its own.")
 
 
 class Destinations:

@@ -23,11 +23,19 @@ class Held(NamedTuple):
     name: str
 
 
+def _reach(tensor: torch.Tensor) -> int:
+    """How many bytes of storage a tensor that is not empty needs."""
+    last = sum(stride * (length - 1) for stride, length in zip(tensor.stride(), tensor.shape, strict=True))
+    return (int(tensor.storage_offset()) + last + 1) * tensor.element_size()
+
+
 def unusable(tensor: torch.Tensor, device: torch.device) -> str | None:
     """Why a pass on `device` can neither read nor write a tensor's memory, to follow its name."""
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # FP8, DTensor and their like
         return f"is a {type(tensor).__name__}, which is not supported. Keep plain, whole parameters."
-    if tensor.numel() and (tensor.is_meta or tensor.untyped_storage().nbytes() < tensor.nbytes):
+    if tensor.layout != torch.strided:
+        return f"has the layout {tensor.layout}, which is not supported. Keep dense parameters."
+    if tensor.numel() and (tensor.is_meta or tensor.untyped_storage().nbytes() < _reach(tensor)):
         return "has no values: it is offloaded, or on the meta device. Bring it back first."
     if tensor.device != device:
         return f"is on {tensor.device}, and the job's collectives run on {device}. Bring it there first."

@@ -15,6 +15,13 @@ from zero2hf.options import Options
 from zero2hf.tensors import LazyTensor, Shape, Stored, join, reshape
 
 
+def _has_master(parameter: Any) -> bool:
+    """The optimizer settles that once, whereas `requires_grad` changes with every switch of adapters."""
+    if (optimizer := getattr(parameter, "_z3_optimizer", None)) is None:
+        return bool(parameter.requires_grad)
+    return optimizer.get_param_id(parameter) in optimizer.grad_position
+
+
 class RunningZero(RunningModule):
     """The engine or its module. Each parameter lies flat, in equal stripes, whether it is gathered just now or not."""
 
@@ -28,7 +35,7 @@ class RunningZero(RunningModule):
 
     def _needs_master(self, parameter: Any) -> bool:
         """A checkpoint is converted from its masters. The 16-bit copy serves where they would round to just that."""
-        if self._which == "module" or parameter.dtype == torch.float32 or not parameter.requires_grad:
+        if self._which == "module" or parameter.dtype == torch.float32 or not _has_master(parameter):
             return False
         return bool(self._which or self.adapter or (self._dtype and self._dtype.as_torch != parameter.dtype))
 
