@@ -41,6 +41,30 @@ def test_keep_leaves_the_newest_and_the_best_and_frees_their_space(run, trainer_
     assert exports_of(folder) == sorted({best_step(folder, extreme=max), 10})
 
 
+def test_a_final_model_that_repeats_a_step_pushes_out_no_export(run):
+    run.save(1, 2, 3).save_final(3)
+    assert zero2hf.sweep(run.folder, keep=2, **RAW).ok
+    assert sorted(path.parent.name for path in run.folder.glob("hf/*/zero2hf.json")) == [
+        "checkpoint-2",
+        "checkpoint-3",
+        "global_step3",
+    ]
+
+
+def test_the_export_of_a_deleted_best_step_is_pointed_out(trainer_run, capsys):
+    folder = trainer_run()
+    best = best_step(folder)
+    export = folder / f"hf/checkpoint-{best}"
+    zero2hf.sweep(folder)
+    assert zero2hf.inspect(folder).best.passed_over is None
+    assert f"{export} was made from checkpoint-{best}." in zero2hf.verify(folder, export).notes[-1]
+    shutil.rmtree(folder / f"checkpoint-{best}")
+    text = run_cli(capsys, "inspect", folder)[1]
+    assert f"Step {best} logged" in text and f"Its export is {export}." in text
+    with pytest.raises(zero2hf.CheckpointError, match="holds exports"):
+        zero2hf.inspect(folder / "hf")
+
+
 def test_keep_passes_each_step_on_once_and_never_holds_them_all(run, tmp_path):
     count = 'echo "$1" $(ls "$2" | wc -l) >>"$0"'
     then = ["sh", "-c", count, str(tmp_path / "log"), "{step}", str(run.folder / "hf")]

@@ -81,7 +81,8 @@ def _best_of(steps: Mapping[Location, Inspection], history: History, given: str 
     if criterion is None or (best := criterion.best(logged)) is None:
         return None
     value = logged[best].metrics[criterion.metric]
-    return BestStep(best.tag, logged[best].step, criterion.metric, value, criterion.lowest, steps[best].export)
+    better = history.passed_over(criterion, logged[best])
+    return BestStep(best.tag, logged[best].step, criterion.metric, value, criterion.lowest, steps[best].export, better)
 
 
 def _inspect_run(folder: Path, options: Options) -> Inspection:

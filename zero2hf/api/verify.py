@@ -95,6 +95,9 @@ def verify(path: PathLike, other: PathLike | None = None, **options: Any) -> Ver
             first, second = _as_export(first, second), _as_export(second, first)
         _warn_if_diverged(first, notes)
         checked, differences = first.tag, compare_saves((first, second), paths, settings, comparison)
+        record = manifest.Manifest.read(paths[1]) if differences and is_run(paths[0]) else None
+        if record and (tag := record.content["source"].get("tag")) not in (None, first.tag.name):
+            notes.remark(f"{paths[1]} was made from {tag}. Point at that step, or give the same --best.")
     return Verification(
         ok=not faults.found and not differences,
         path=checked,

@@ -192,6 +192,7 @@ def _verdicts(report: zero2hf.Inspection) -> Iterator[str]:
         export = f"Its export is {best.export}" if best.export else "It has no export in the default place"
         extreme = "lowest" if best.lowest else "highest"
         yield f"Best: step {best.step}, with the {extreme} {best.metric} ({best.value:.5g}). {export}"
+        yield from filter(None, [best.passed_over])
     if report.diverged:
         yield f"DIVERGED: {report.diverged}"
 

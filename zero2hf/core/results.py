@@ -147,6 +147,8 @@ class BestStep:
     lowest: bool
     """Whether lower is better."""
     export: Path | None
+    passed_over: str | None = None
+    """Says which step logged a better value, if that one is gone, unfinished or was never saved."""
 
 
 @dataclass(frozen=True)

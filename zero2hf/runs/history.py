@@ -11,7 +11,8 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TypeVar
 
-from zero2hf.core.location import HUGGING_FACE, Location
+from zero2hf.core.location import DEFAULT_OUTPUT, HUGGING_FACE, Location
+from zero2hf.core.manifest import Manifest
 from zero2hf.core.training_log import Metrics, TrainingLog, stamp_of_log
 from zero2hf.errors import BusyError, CheckpointError, UsageError
 from zero2hf.filesystems.files import PathLike, absolute, matching, source_file
@@ -134,7 +135,7 @@ class History:
                 f"No step in {self.folder} has metrics in a trainer_state.json. Leave out --best, and point at a step."
             )
         if not (metric := next(filter(logged.__contains__, (name, f"eval_{name}")), None)):
-            raise CheckpointError(f"{self.folder} has not logged '{name}'. Give --best one of: {some(logged, 20)}.")
+            raise CheckpointError(f"'{name}' is no metric of {self.folder}. Give --best one of: {some(logged, 20)}.")
         if direction:
             return Criterion(metric, direction == "min")
         trainers = self._trainers_criterion
@@ -159,10 +160,23 @@ class History:
         return None
 
     def announce(self, criterion: Criterion, name: str, best: Logged, notes: Notes) -> None:
-        value, points = best.metrics[criterion.metric], self.log.series[criterion.metric]
-        notes.remark(f"Using {name}, the step in {self.folder} with {criterion} ({value:.6g}).")
-        if (step := criterion.pick({-1: value, **points})) is not None and step not in (-1, best.step):
-            notes.remark(f"Step {step} logged {points[step]:.6g}, but is not among the steps to choose from.")
+        notes.remark(
+            f"Using {name}, the step in {self.folder} with {criterion} ({best.metrics[criterion.metric]:.6g})."
+        )
+        if remark := self.passed_over(criterion, best):
+            notes.remark(remark)
+
+    def passed_over(self, criterion: Criterion, best: Logged) -> str | None:
+        """What to say if a step that cannot be chosen has logged a better value than `best`."""
+        points = self.log.series.get(criterion.metric, {})
+        step = criterion.pick({-1: best.metrics[criterion.metric], **points})
+        if step is None or step in (-1, best.step):
+            return None
+        remark = f"Step {step} logged {points[step]:.6g}, but is not among the steps to choose from."
+        record = Manifest.read(export := self.folder / DEFAULT_OUTPUT / f"checkpoint-{step}")
+        metrics = record.content["source"].get("metrics") if record and record.is_complete else None
+        is_its = isinstance(metrics, dict) and self.log.continues(step, metrics)
+        return f"{remark} Its export is {export}." if is_its else remark
 
     def none_is_best(self, criterion: Criterion) -> CheckpointError:
         return CheckpointError(

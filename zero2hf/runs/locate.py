@@ -5,7 +5,8 @@ from __future__ import annotations
 from pathlib import Path, PurePath
 
 from zero2hf.containers import hf_weights
-from zero2hf.core.location import NO_TRAINER, Location
+from zero2hf.core import manifest
+from zero2hf.core.location import DEFAULT_OUTPUT, NO_TRAINER, Location
 from zero2hf.errors import BusyError, CheckpointError, UsageError
 from zero2hf.filesystems.base import is_local
 from zero2hf.filesystems.buckets.paths import in_bucket
@@ -61,7 +62,12 @@ def explain_weights(folder: Path) -> str | None:
             f"{hollow} is hollow: these Hugging Face weights are ZeRO-3's empty placeholders, and there are no rank "
             "files beside them. Point at a step that has its global_step folder."
         )
-    return f"{folder} holds Hugging Face weights and no training checkpoint. Load it as it is." if files else None
+    if files:
+        return f"{folder} holds Hugging Face weights and no training checkpoint. Load it as it is."
+    exports = [Path(name).parent for name in matching(folder, [f"*/{manifest.NAME}"])]
+    if folder.name == DEFAULT_OUTPUT and exports:
+        return f"{folder} holds exports ({some(exports)}), and is no run. Name those that you mean."
+    return None
 
 
 def nothing_in(folder: Path) -> CheckpointError:

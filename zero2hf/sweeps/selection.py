@@ -145,9 +145,12 @@ class Selection:
         return best
 
     def worth_keeping(self, steps: Sequence[Step]) -> set[Step]:
-        """By `--keep`. Steps that have diverged do not push out the last good ones."""
+        """By `--keep`. Neither steps that have diverged nor a final model that repeats a step push out others."""
         keep, trainers = self._options.keep, self.history.log.best_checkpoint
-        kept = {*newest_of(steps, keep), *newest_of(list(filter(self.is_sound, steps)), keep), *self.best_of(steps)}
+        numbers = {step.number for step in steps if not step.location.trainer.is_final}
+        sound = [step for step in steps if self.is_sound(step)]
+        distinct = [step for step in sound if not (step.location.trainer.is_final and step.number in numbers)]
+        kept = {*newest_of(steps, keep), *newest_of(sound, keep), *newest_of(distinct, keep), *self.best_of(steps)}
         return kept | {step for step in steps if step.location.step_folder.name == trainers}
 
     @cached_property
