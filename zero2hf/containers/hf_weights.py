@@ -10,7 +10,7 @@ from zero2hf.containers.safetensors_file import read_safetensors
 from zero2hf.containers.torch_file import read_torch_file
 from zero2hf.containers.torch_records import TensorRecord, as_tensor, is_tensor
 from zero2hf.errors import CheckpointError
-from zero2hf.filesystems.files import blaming, damaged, exists, is_plain_name, read_json, source_file
+from zero2hf.filesystems.files import blaming, damaged, exists, is_plain_name, lexists, read_json, source_file
 from zero2hf.tensors import LazyTensor
 
 # What loaders look for, in their order. Whoever finds one takes the folder to be complete.
@@ -58,6 +58,8 @@ def read_index(index: Path) -> dict[Path, list[str]]:
 
 
 def read_shard(shard: Path, names: list[str]) -> dict[str, LazyTensor]:
+    if names and not lexists(shard):
+        raise CheckpointError(f"{shard.parent} lacks {shard.name}, which its index names. Restore what is missing.")
     tensors = read_weights_file(shard)
     if lacking := next((name for name in names if name not in tensors), None):
         raise damaged(shard, f"it lacks {lacking}, which the index expects in it")

@@ -69,6 +69,7 @@ class Comparison:
         if (steps := (first.checkpoint.step, second.checkpoint.step))[0] != steps[1]:  # all else would differ too
             self.faults.add([f"The two are of the steps {steps[0]} and {steps[1]}."])
             return {}, {}
+        self.notes.remark("The optimizer's state and the trainer's files are compared too.")
         for what in dict.fromkeys([*ours.settings, *theirs.settings]):
             if ours.settings.get(what) != theirs.settings.get(what):
                 self.faults.add([f"The two differ in {what}."])

@@ -72,12 +72,15 @@ def _code_in(folder: Path) -> set[str]:
     return {f"{module}.py" for module in re.findall(r'(\w+)\.\w+"', references) if is_file(folder / f"{module}.py")}
 
 
-def _adapters_of(source: Source[Any]) -> tuple[set[str], set[str]]:
+def _adapters_of(source: Source[Any], doomed: Path) -> tuple[set[str], set[str]]:
     """The names of the adapters in the rank files, and of those that the trainer saved beside them."""
     names = split_by_names(source.checkpoint)[0].parsed.values()
     trained = {name.adapter for name in names if name.names_its_adapter}
     saved = set()
     for folder in _own_folders(source.location, source.location.trainer.adapter):
+        goes_too = folder.is_relative_to(doomed) or folder.is_relative_to(source.location.step_folder)
+        if not (goes_too or is_file(folder / CONFIG_NAME)):
+            continue  # what lies beside a bare save need not be its own
         subfolders = (path for path in children_of(folder) if not matching(path, (manifest.NAME, "latest")))
         for path in (folder, *subfolders):
             if is_file(path / CONFIG_NAME) and hf_weights.find_entry(path, hf_weights.ADAPTER_ENTRIES):
@@ -87,14 +90,14 @@ def _adapters_of(source: Source[Any]) -> tuple[set[str], set[str]]:
     return trained - {REFERENCE}, saved - {REFERENCE}
 
 
-def _left_behind(source: Source[Any], export: Source[Any]) -> Iterator[str]:
+def _left_behind(source: Source[Any], export: Source[Any], doomed: Path) -> Iterator[str]:
     """The adapters and the model code that lie in the step and not in its export."""
     location, place = source.location, export.location.tag
     for folder in _own_folders(location, location.trainer.config):
         if lacking := sorted(name for name in _code_in(folder) if not is_file(place / name)):
             yield f"The model's code {some(lacking)} is in {folder} and not in {place}. Convert it without --raw."
 
-    trained, saved = _adapters_of(source)
+    trained, saved = _adapters_of(source, doomed)
     model = export.to_model(ModelOptions())
     if model.is_state_dict and matching(place, ["generation_config.json", "tokenizer_config.json"]):
         yield f"{place} has a model's other files, and lacks its config.json. Convert it again."
@@ -135,7 +138,7 @@ def losses(path: Path, doomed: Source[Any], kept: Source[Any]) -> Iterator[str]:
     folder = location.tag if doomed.from_training and is_file(path) else path
     yield from filter(None, [_entanglement(folder, doomed, kept)])
     if doomed.from_training and not kept.from_training:
-        yield from _left_behind(doomed, kept)
+        yield from _left_behind(doomed, kept, folder)
         if location.siblings and folder != location.tag:
             yield f"{folder} holds other models too ({some(location.siblings)}). Verify and delete each tag by itself."
         yield from _other_steps(folder, location)

@@ -252,6 +252,41 @@ def test_a_file_from_another_step_shows_by_the_count_in_it(saves, out):
     assert_refused(run / "step-3", out, CheckpointError, "step-3 holds the step count 2", raw=True)
 
 
+def test_a_file_from_another_step_shows_by_the_optimizers_counts(saves, out):
+    run = saves("fsdp2") / "run"
+    table = read_metadata(run / "step-3/.metadata")[1]
+    files = {entry.chunks[0].item.file for key, entry in table.tensors.items() if key.endswith(".step")}
+    shutil.copy(run / "step-2" / min(files - {table.objects["step"].file}), run / "step-3")
+    assert_refused(run / "step-3", out, CheckpointError, "optimizer is at the steps (2 and 3|3 and 2)", raw=True)
+
+
+@pytest.mark.parametrize("is_late", [lambda layer, part: layer < 4, lambda layer, part: part == "a"])
+def test_parameters_that_were_unfrozen_late_may_fill_a_file(tmp_path, is_late):
+    places = [(layer, part) for layer in range(8) for part in "ab"]
+    counts = {f"layers.{layer}.{part}": 2.0 if is_late(layer, part) else 9.0 for layer, part in places}
+    state = {name: {"step": torch.tensor(count)} for name, count in counts.items()}
+    saved = {"model": {name: torch.ones(2) for name in counts}, "optim": {"state": state}}
+
+    dcp.save(saved, checkpoint_id=tmp_path / "save", no_dist=True)
+    # As if another rank had been dealt just those that were trained from the start.
+    _, table = read_metadata(tmp_path / "save/.metadata")
+    shutil.copy(tmp_path / "save/__0_0.distcp", tmp_path / "save/__1_0.distcp")
+    for name in (name for name, count in counts.items() if count == 9):
+        chunks = table.tensors[f"optim.state.{name}.step"].chunks
+        chunks[0] = chunks[0]._replace(item=chunks[0].item._replace(file="__1_0.distcp"))
+    (tmp_path / "save/.metadata").write_bytes(dump_metadata(table))
+    assert zero2hf.convert(tmp_path / "save", tmp_path / "out", raw=True).tensors == len(counts)
+
+
+def test_adapters_beside_a_bare_save_are_not_its_own(saves, tmp_path):
+    save = shutil.copytree(saves("fsdp2") / "run/step-3", tmp_path / "work/save")
+    for name in ("one", "other"):
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+        peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"])).save_pretrained(save.parent / name)
+    zero2hf.convert(save, tmp_path / "model", raw=True)
+    assert zero2hf.verify(save, tmp_path / "model").ok
+
+
 def test_tied_copies_that_differ_need_a_config_that_keeps_them_apart(saves, out):
     folder = saves("fsdp1")
     state = torch.load(folder / "full/pytorch_model_fsdp.bin")

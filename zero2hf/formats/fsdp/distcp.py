@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import struct
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import combinations
 from pathlib import Path
 
 from zero2hf.containers import dcp, safetensors_file
@@ -14,15 +16,16 @@ from zero2hf.containers.pickles.records import as_int, scalar
 from zero2hf.containers.torch_records import as_shape
 from zero2hf.engine.pool import map_in_order
 from zero2hf.errors import CheckpointError
-from zero2hf.filesystems.files import blaming, children_of, damaged, is_dir, source_file
+from zero2hf.filesystems.files import blaming, children_of, damaged, is_dir, opened, read_at, source_file
 from zero2hf.formats.fsdp.chunks import Contents, Format, Shard
 from zero2hf.formats.fsdp.folders import DISTCP, RANK_METADATA, SAFETENSORS_SHARD, Listing, named_step
 from zero2hf.formats.fsdp.state_dict import is_loop_state, optimizer_keys, owner_of
-from zero2hf.tensors import SourceFile
+from zero2hf.tensors import SourceFile, Stored
 from zero2hf.tensors.dtypes import BY_NAME
 
 Tables = dict[SourceFile, Metadata]
 _STEP_KEYS = ("train_state.step", "global_step", "step", "app.step")
+_COUNTS_BEYOND_CHANCE = 4  # in one file; fewer may all happen to lag
 
 
 def _metadata_files(listing: Listing) -> list[Path]:
@@ -118,6 +121,49 @@ def _require_own_step(listing: Listing, tables: Tables, step: int) -> None:
         )
 
 
+def _update_counts(listing: Listing, tables: Tables, optimizer: Iterable[str]) -> dict[Path, dict[str, float]]:
+    """By file, how often the optimizer has updated each parameter. DCP deals these scalars out among the ranks."""
+    wanted = {key for key in optimizer if key.endswith(".step")}
+    entries = {key: each for table in tables.values() for key, each in table.tensors.items() if key in wanted}
+    scalars = {key: each for key, each in entries.items() if (each.dtype, each.shape) == ("float32", ())}
+    places: dict[Path, dict[str, int]] = {}
+    for key, shards in _read_shards(listing, scalars, 1).items():
+        for shard in shards:
+            if isinstance(tensor := shard.tensor, Stored):
+                places.setdefault(shard.path, {})[key] = tensor.storage.offset + 4 * tensor.offset
+    counts = {}
+    for path, offsets in places.items():
+        with opened(path) as (_, stream):
+            counts[path] = {key: struct.unpack("<f", read_at(stream, at, 4))[0] for key, at in offsets.items()}
+    return counts
+
+
+def _may_train_apart(*groups: list[str]) -> bool:
+    """Whether two sets of parameters are other layers, or one word such as `bias` or `lora_A` tells them apart."""
+    words = [[set(key.split(".")) for key in keys] for keys in groups]
+    in_any = [set().union(*each) for each in words]
+    in_all = [set.intersection(*each) for each in words]
+    return bool(in_all[0] - in_any[1] or in_all[1] - in_any[0]) or not any(map(str.isdecimal, in_any[0] & in_any[1]))
+
+
+def _require_one_count(listing: Listing, tables: Tables, optimizer: Iterable[str]) -> None:
+    """Counts differ rightly between parameters that were trained for longer or less long, but not file by file."""
+    counts: dict[Path, dict[str, float]] = {}
+    with suppress(CheckpointError):  # converting needs no optimizer
+        counts = _update_counts(listing, tables, optimizer)
+    if any(len(set(found.values())) > 1 for found in counts.values()):
+        return
+    files: dict[float, Path] = {}
+    keys: dict[float, list[str]] = {}
+    for path, found in counts.items():
+        if len(found) >= _COUNTS_BEYOND_CHANCE:
+            files.setdefault(count := next(iter(found.values())), path)
+            keys.setdefault(count, []).extend(found)
+    for one, other in combinations(files, 2):
+        if not _may_train_apart(keys[one], keys[other]):
+            raise listing.two_saves(files[one], files[other], f"their optimizer is at the steps {one:g} and {other:g}")
+
+
 def read_distcp(listing: Listing, threads: int) -> Contents:
     tables = read_tables(listing)
     optimizer = optimizer_keys_in(tables.values())
@@ -131,6 +177,7 @@ def read_distcp(listing: Listing, threads: int) -> Contents:
     contents.step = _saved_step(listing, tables)
     if contents.step is not None:
         _require_own_step(listing, tables, contents.step)
+    _require_one_count(listing, tables, optimizer)
     contents.owners = {key: owner_of(paths[key]) for key in entries}
     for key, item in (each for table in tables.values() for each in table.items):
         contents.sizes["weights" if key in entries else "optimizer" if key in optimizer else "other"] += item.nbytes

@@ -41,7 +41,7 @@ class Transformers:
             files |= model.files
             files |= _configs(model, files, options, notes)
             if not has_tokenizer(files):
-                notes.remark("There is no tokenizer to carry over. --config takes one from a folder or the Hub.")
+                notes.remark("There is no tokenizer to carry over. Give --config a folder or Hub id that has one.")
         files |= collect_code(files, [*([model.config_path.parent] if model.config_path else []), *folders])
         if absent := missing_code(files):
             notes.warn(f"The configs name {some(absent)}, which is in no folder at hand. Copy it to the output.")

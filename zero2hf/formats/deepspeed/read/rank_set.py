@@ -182,6 +182,6 @@ def open_rank_set(listing: RankFiles, threads: int, use_masters: bool = True) ->
             raise error from None
         if use_masters:
             raise CheckpointError(
-                f"{error} Or pass --weights module, for the 16-bit copy in the model files."
+                f"{error} Or, for the weights alone, convert the 16-bit copy with --weights module."
             ) from error
         return rest
