@@ -41,6 +41,12 @@ def test_keep_leaves_the_newest_and_the_best_and_frees_their_space(run, trainer_
     assert exports_of(folder) == sorted({best_step(folder, extreme=max), 10})
 
 
+def test_a_step_that_goes_altogether_is_reported_once(run):
+    heard = []
+    assert zero2hf.sweep(run.save(1, 2, 3, 4).folder, keep=2, on_step=heard.append, **DELETE, **RAW).ok
+    assert [(step.step, step.export_deleted) for step in heard] == [(4, False), (3, False), (2, True), (1, True)]
+
+
 def test_a_final_model_that_repeats_a_step_pushes_out_no_export(run):
     run.save(1, 2, 3).save_final(3)
     assert zero2hf.sweep(run.folder, keep=2, **RAW).ok

@@ -91,6 +91,7 @@ def describe_resharding(result: zero2hf.Resharding) -> Iterator[str]:
         yield f"  micro-batch {result.micro_batch}, gradient accumulation {result.accumulation}"
     elif result.global_batch:
         yield f"No micro-batch and accumulation keep the global batch of {result.global_batch} at this world size."
+        yield "Choose a world size that divides it, or train on with another global batch."
 
 
 def describe_stripping(result: zero2hf.Stripping) -> Iterator[str]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import filterfalse
@@ -70,6 +70,7 @@ class _Sweeper:
         self.results: dict[Step, SweptStep] = {}
         self.order: dict[Step, None] = {}
         self.is_working = False
+        self._unreported: dict[Step, SweptStep] = {}
         self._notes = Notes(silent=self._options.conversion.general.quiet)
         self._selections: list[Selection] = []
         self._roles: dict[Step, Role] = {}
@@ -80,7 +81,7 @@ class _Sweeper:
         self._settled: dict[Step, tuple[object, float]] = {}  # in which state, and until when
 
     def _record(self, step: Step, result: SweptStep) -> None:
-        """Record and report a result. What an earlier visit did stays in it."""
+        """What an earlier visit did stays in the result."""
         if before := self.results.get(step):
             if before.status == "converted" and result.status == "already converted":
                 result = replace(result, status="converted")
@@ -90,7 +91,16 @@ class _Sweeper:
         self.results[step] = result
         self.order.setdefault(step)
         if result != before:
-            self._report(result)
+            self._unreported[step] = result
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        """Report each step once, with all that has been done to it in the block."""
+        try:
+            yield
+        finally:
+            while self._unreported:
+                self._report(self._unreported.pop(next(iter(self._unreported))))
 
     def _state(self, step: Step) -> object:
         """What must change for a step to be worth another visit."""
@@ -189,7 +199,8 @@ class _Sweeper:
 
     def go_through(self, waits: bool) -> None:
         """Visit each step. With `waits`, stay until others are done with theirs, and take over from those that die."""
-        self._choose()
+        with self._reporting():
+            self._choose()
         self._require_branches()
         todo = list(self._roles)
         if self._options.then:  # so that a command which publishes each export ends with the newest
@@ -200,17 +211,19 @@ class _Sweeper:
             busy = {}
             for step in todo:
                 before = self.results.get(step)
-                if error := self._visit(step):
-                    busy[step] = error
-                elif self._roles[step].is_surplus and self.results.get(step) != before:
-                    self._prune()  # now, or a long run's exports would all be there at once
+                with self._reporting():
+                    if error := self._visit(step):
+                        busy[step] = error
+                    elif self._roles[step].is_surplus and self.results.get(step) != before:
+                        self._prune()  # now, or a long run's exports would all be there at once
             if busy and not waits:
                 break
             todo = [*busy, *(step for step in self._leading if step not in self._settled and step not in busy)]
             if busy:
                 self._notes.remark(f"Waiting: {busy[todo[0]]}")
                 time.sleep(CLAIM_POLL_SECONDS)
-        self._prune()
+        with self._reporting():
+            self._prune()
 
     def has_the_newest(self) -> bool:
         """Whether there is a finished step, and the newest stayed as it was while it was being read."""

@@ -15,7 +15,7 @@ from zero2hf.models.training_names import SplitWeights
 from zero2hf.tensors import LazyTensor, Shape
 from zero2hf.text import some
 
-RIGHT_CONFIG = "Give --config the config that training used."
+RIGHT_CONFIG = "Give --config the config that training used, or --base its model."
 _ROW_AXIS = {"lora_embedding_A": 1, "lora_B": 0}  # along which a LoRA factor shows the vocabulary
 
 
