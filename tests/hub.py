@@ -313,6 +313,7 @@ def serve(monkeypatch, home):
     """A hub, with `huggingface_hub` turned to it. The library reads its settings once, when it is imported."""
     import huggingface_hub
     from huggingface_hub import constants, file_download
+    from transformers.utils import hub as transformers_hub
 
     hub = Hub()
     for name, value in (hub.environment | {"HF_HOME": str(home)}).items():
@@ -331,6 +332,7 @@ def serve(monkeypatch, home):
     monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
     # Releases before 1.0 keep a copy of it.
     monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", settings["HUGGINGFACE_CO_URL_TEMPLATE"], False)
+    monkeypatch.setattr(transformers_hub, "_hf_api", None, False)  # its shared client keeps its first endpoint
     assert huggingface_hub.HfApi().endpoint == hub.url and huggingface_hub.hf_hub_url("a/b", "c").startswith(hub.url)
     resolve = socket.getaddrinfo
 

@@ -92,6 +92,7 @@ def test_shards_that_are_missing_or_cut(case, out):
     os.truncate(shards[2], shards[2].stat().st_size - 1)
     faults = zero2hf.verify(out).faults
     assert len(faults) == 2 and shards[0].name in "".join(faults) and shards[2].name in "".join(faults)
+    assert f"{shards[0]} is missing" in faults[0]
 
 
 @pytest.mark.parametrize("empty", [False, True])

@@ -59,7 +59,7 @@ def read_index(index: Path) -> dict[Path, list[str]]:
 
 def read_shard(shard: Path, names: list[str]) -> dict[str, LazyTensor]:
     if names and not lexists(shard):
-        raise CheckpointError(f"{shard.parent} lacks {shard.name}, which its index names. Restore what is missing.")
+        raise CheckpointError(f"{shard} is missing, although the index names it. Restore it.")
     tensors = read_weights_file(shard)
     if lacking := next((name for name in names if name not in tensors), None):
         raise damaged(shard, f"it lacks {lacking}, which the index expects in it")

@@ -114,4 +114,5 @@ def test_there_and_back_gives_the_same_tensors(root, run, tmp_path):
     assert layout_of(tmp_path / "back" / "global_step3") == layout_of(saved / "global_step3")
     for other in (resharded, tmp_path / "back", root / run.name / "resumed"):
         verdict = zero2hf.verify(saved, other)
-        assert (verdict.faults, verdict.differences, verdict.notes) == ((), (), ())
+        assert (verdict.faults, verdict.differences) == ((), ())
+        assert verdict.notes == ("The optimizer's state and the trainer's files are compared too.",)
