@@ -213,8 +213,13 @@ def finished_steps(path: PathLike) -> list[Location]:
         raise several_runs(folder, [series_folder(series[0]) for series in runs])
     if not (finished := list(filter(is_finished, runs[0]))):
         raise BusyError(f"No step in {folder} has finished saving. Try later, or point at one.")
-    numbered = {step_number(step) for step in finished if not step.trainer.is_final}
-    return [step for step in finished if not (step.trainer.is_final and step_number(step) in numbered)]
+    return without_repeats(finished)
+
+
+def without_repeats(steps: list[Location]) -> list[Location]:
+    """All but the final models that repeat a numbered step."""
+    numbered = {step_number(step) for step in steps if not step.trainer.is_final}
+    return [step for step in steps if not (step.trainer.is_final and step_number(step) in numbered)]
 
 
 def several_runs(folder: Path, runs: list[Path]) -> CheckpointError:

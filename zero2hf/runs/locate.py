@@ -64,8 +64,8 @@ def explain_weights(folder: Path) -> str | None:
         )
     if files:
         return f"{folder} holds Hugging Face weights and no training checkpoint. Load it as it is."
-    exports = [Path(name).parent for name in matching(folder, [f"*/{manifest.NAME}"])]
-    if folder.name == DEFAULT_OUTPUT and exports:
+    if folder.name == DEFAULT_OUTPUT and (records := matching(folder, [f"*/{manifest.NAME}"])):
+        exports = [Path(name).parent for name in records]
         return f"{folder} holds exports ({some(exports)}), and is no run. Name those that you mean."
     return None
 

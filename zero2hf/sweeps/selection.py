@@ -17,7 +17,7 @@ from zero2hf.errors import CheckpointError, ModelError
 from zero2hf.filesystems.files import is_plain_name, matching
 from zero2hf.notes import Notes
 from zero2hf.pipeline.load import open_source
-from zero2hf.runs.history import Criterion, History, Logged, require_logs
+from zero2hf.runs.history import Criterion, History, Logged, require_logs, without_repeats
 from zero2hf.runs.steps import is_finished, series_folder
 from zero2hf.sweeps.options import SweepOptions
 from zero2hf.sweeps.removal import references, why_referred_to
@@ -147,9 +147,9 @@ class Selection:
     def worth_keeping(self, steps: Sequence[Step]) -> set[Step]:
         """By `--keep`. Neither steps that have diverged nor a final model that repeats a step push out others."""
         keep, trainers = self._options.keep, self.history.log.best_checkpoint
-        numbers = {step.number for step in steps if not step.location.trainer.is_final}
+        locations = set(without_repeats([step.location for step in steps]))
         sound = [step for step in steps if self.is_sound(step)]
-        distinct = [step for step in sound if not (step.location.trainer.is_final and step.number in numbers)]
+        distinct = [step for step in sound if step.location in locations]
         kept = {*newest_of(steps, keep), *newest_of(sound, keep), *newest_of(distinct, keep), *self.best_of(steps)}
         return kept | {step for step in steps if step.location.step_folder.name == trainers}
 

@@ -22,7 +22,7 @@ def _strides_of(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def _extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+def extent_of(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How many elements lie from a view's first to its last."""
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
@@ -67,7 +67,7 @@ class View(LazyTensor):
             yield from self.base.reads(self.offset + start, self.offset + stop)
             return
         for box in self._boxes(start, stop):
-            yield from self.base.reads(box.source, box.source + _extent(box.shape, self._steps))
+            yield from self.base.reads(box.source, box.source + extent_of(box.shape, self._steps))
 
     def fill(self, start: int, out: Bits, loader: Loader) -> None:
         if self.is_contiguous:
@@ -75,7 +75,7 @@ class View(LazyTensor):
             return
         dense = contiguous_strides(self._sizes)
         for box in self._boxes(start, start + len(out)):
-            stop = box.source + _extent(box.shape, self._steps)
+            stop = box.source + extent_of(box.shape, self._steps)
             target = as_strided(out[box.target - start :], box.shape, dense)
             with self.base.borrowed(box.source, stop, loader) as window:
                 target[:] = as_strided(window, box.shape, self._steps)
@@ -101,7 +101,7 @@ class View(LazyTensor):
             start += length * dense[axis]
 
     def _halve(self, box: _Box, dense: Shape) -> Iterator[_Box]:
-        if _extent(box.shape, self._steps) <= lazy.BLOCK_ELEMENTS:
+        if extent_of(box.shape, self._steps) <= lazy.BLOCK_ELEMENTS:
             yield box
             return
         axis = max((a for a, size in enumerate(box.shape) if size > 1), key=self._steps.__getitem__)
@@ -118,7 +118,7 @@ def strided(base: LazyTensor, shape: Sequence[int], strides: Sequence[int], offs
         raise ValueError("a tensor's shape, strides and offset do not agree")
     if 0 in shape:
         return View(base, shape, contiguous_strides(shape), 0)
-    if offset + _extent(shape, strides) > base.numel:
+    if offset + extent_of(shape, strides) > base.numel:
         raise ValueError("a tensor reaches beyond its storage")
     if isinstance(base, View) and base.is_contiguous:
         return strided(base.base, shape, strides, base.offset + offset)

@@ -12,6 +12,7 @@ import torch
 
 from zero2hf.errors import ModelError
 from zero2hf.tensors import DType, Shape, SourceFile, Storage, Stored
+from zero2hf.tensors.view import extent_of
 
 _MEMORY = SourceFile(Path("the running model"), 0, 0, 0)
 
@@ -25,8 +26,7 @@ class Held(NamedTuple):
 
 def _reach(tensor: torch.Tensor) -> int:
     """How many bytes of storage a tensor that is not empty needs."""
-    last = sum(stride * (length - 1) for stride, length in zip(tensor.stride(), tensor.shape, strict=True))
-    return (int(tensor.storage_offset()) + last + 1) * tensor.element_size()
+    return (int(tensor.storage_offset()) + extent_of(tensor.shape, tensor.stride())) * tensor.element_size()
 
 
 def unusable(tensor: torch.Tensor, device: torch.device) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import struct
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import combinations
@@ -126,6 +127,9 @@ def _update_counts(listing: Listing, tables: Tables, optimizer: Iterable[str]) -
     wanted = {key for key in optimizer if key.endswith(".step")}
     entries = {key: each for table in tables.values() for key, each in table.tensors.items() if key in wanted}
     scalars = {key: each for key, each in entries.items() if (each.dtype, each.shape) == ("float32", ())}
+    in_each = Counter(chunk.item.file for each in scalars.values() for chunk in each.chunks)
+    if sum(number >= _COUNTS_BEYOND_CHANCE for number in in_each.values()) < 2:
+        return {}  # they could show nothing, and on many ranks would take a file to open for each
     places: dict[Path, dict[str, int]] = {}
     for key, shards in _read_shards(listing, scalars, 1).items():
         for shard in shards:
