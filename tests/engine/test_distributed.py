@@ -12,7 +12,7 @@ import zero2hf
 from tests.nodes import ON_THIS_NODE, free_port, on_each, scatter
 from tests.support import edit_torch_file, flip_bit, master_span, masters_of
 from zero2hf.engine import writer
-from zero2hf.engine.distributed.group import Group
+from zero2hf.engine.distributed.group import Group, joined
 from zero2hf.models.build import ModelBuilder
 
 
@@ -124,29 +124,64 @@ def test_planning_may_outlast_the_timeout(case, tmp_path, out, monkeypatch):
     assert [result.status for result in results] == ["converted"] * 2
 
 
+def under_torchrun(*command):
+    launcher = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    done = subprocess.run(
+        [sys.executable, "-m", "torch.distributed.run", *launcher, *command],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "ZERO2HF_TIMEOUT": "60"},
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
 def test_under_real_torchrun(case, tmp_path, out):
     case = case("trainer-z3")
     zero2hf.convert(case.checkpoint, tmp_path / "alone", max_shard_size="4KB")
-    launcher = [
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-    ]
-    command = [
-        sys.executable,
-        "-m",
-        *launcher,
-        "-m",
-        "zero2hf",
-        case.checkpoint,
-        out,
-        "--distributed",
-        "--max-shard-size=4KB",
-    ]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("Converted") == 1 and contents(out) == contents(tmp_path / "alone")
+    printed = under_torchrun("-m", "zero2hf", case.checkpoint, out, "--distributed", "--max-shard-size=4KB")
+    assert printed.count("Converted") == 1 and contents(out) == contents(tmp_path / "alone")
+
+
+@pytest.mark.parametrize("slow", [0, 1])
+def test_a_process_may_start_the_next_call_before_another_has_left_the_last(tmp_path, slow):
+    def twice(rank):
+        answers = []
+        for call in range(2):
+            with joined() as group:
+                answers.append(group.gather((call, rank)))
+                time.sleep(rank == slow)
+        return answers
+
+    assert on_each([tmp_path] * 2, twice, timeout=20) == [[[(0, 0), (0, 1)], [(1, 0), (1, 1)]]] * 2
+
+
+JOIN_IN_TURNS = """
+import os, time
+from zero2hf.engine.distributed.group import joined
+
+for late in "0101":
+    time.sleep(0.5 * (os.environ["RANK"] == late))
+    with joined() as group:
+        os.write(1, b"%d " % sum(group.gather(1)))
+"""
+
+
+def test_a_call_does_not_find_the_addresses_that_the_last_left_in_torchruns_store():
+    assert under_torchrun("--no-python", sys.executable, "-c", JOIN_IN_TURNS).split() == ["2"] * 8
+
+
+def test_the_program_can_make_its_own_process_group_afterwards(tmp_path):
+    def work(rank):
+        import torch.distributed as dist
+
+        with joined() as group:
+            group.gather(rank)
+        dist.init_process_group("gloo")
+        with joined() as group:
+            return group.gather(rank)
+
+    assert on_each([tmp_path] * 2, work, timeout=20) == [[0, 1]] * 2
 
 
 def test_it_is_never_implied_and_needs_a_launcher(case, out, monkeypatch):

@@ -13,11 +13,15 @@ from typing import Any
 import cloudpickle
 import torch
 import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
 from zero2hf.errors import Error, UsageError
 
 TIMEOUT_VARIABLE = "ZERO2HF_TIMEOUT"
 _DEFAULT_TIMEOUT = 300.0
+_LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+# Kept until Python exits. If rank 0 closed its store after a call, a faster rank's next call could join the old one.
+_stores: dict[tuple[object, ...], tuple[Any, int, int]] = {}
 
 
 class PeerLost(Error):
@@ -51,18 +55,26 @@ def _first_slurm_host() -> str:
 
 def _rendezvous() -> dict[str, Any]:
     env = os.environ
-    if {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= env.keys():
-        return {"init_method": "env://"}
+    if all(name in env for name in _LAUNCHER_VARIABLES):
+        return {"url": "env://"}
     if "SLURM_PROCID" in env and "SLURM_STEP_NUM_TASKS" in env:
         # Below the ephemeral range, and different for steps that share a node.
         port = 20000 + (97 * int(env.get("SLURM_JOB_ID", 0)) + int(env.get("SLURM_STEP_ID", 0))) % 9000
         address = f"tcp://{env.get('MASTER_ADDR') or _first_slurm_host()}:{env.get('MASTER_PORT', port)}"
-        return {
-            "init_method": address,
-            "rank": int(env["SLURM_PROCID"]),
-            "world_size": int(env["SLURM_STEP_NUM_TASKS"]),
-        }
+        return {"url": address, "rank": int(env["SLURM_PROCID"]), "world_size": int(env["SLURM_STEP_NUM_TASKS"])}
     raise UsageError("--distributed needs a launcher. Start zero2hf with torchrun or srun, or leave the option out.")
+
+
+def _init_default_group(timeout: timedelta) -> None:
+    job = (os.getpid(), *map(os.environ.get, _LAUNCHER_VARIABLES))
+    if job not in _stores:
+        _stores[job] = next(rendezvous(**_rendezvous(), timeout=timeout))
+    store, rank, size = _stores[job]
+    store.set_timeout(timeout)
+    # Each call has keys of its own, since the store still holds the addresses that gloo had in the last.
+    call = store.add(f"zero2hf/calls/{rank}", 1)
+    store = dist.PrefixStore(f"zero2hf/{call}", store)  # type: ignore[attr-defined]
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
 
 
 class Group:
@@ -125,7 +137,7 @@ def joined() -> Iterator[Group]:
     timeout, own = timedelta(seconds=timeout_seconds()), not dist.is_initialized()
     try:
         if own:
-            dist.init_process_group("gloo", timeout=timeout, **_rendezvous())
+            _init_default_group(timeout)
         # Never the default group: modules that are imported later keep that alive, and its threads with it.
         group = Group(dist.new_group(backend="gloo", timeout=timeout))
     except RuntimeError as error:
