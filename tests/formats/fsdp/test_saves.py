@@ -243,6 +243,10 @@ def test_ranks_that_were_saved_into_one_folder_at_two_steps_are_refused(saves, o
     assert_refused(save, out, CheckpointError, "__1_0.distcp and .* the steps 2 and 3", raw=True)
 
 
+def test_a_folder_is_not_torchtitans_by_its_name(saves):
+    assert zero2hf.inspect(saves("fsdp2") / "run" / "step-2").trainer == "torch"
+
+
 def test_a_file_from_another_step_shows_by_the_count_in_it(saves, out):
     run = saves("fsdp2") / "run"
     file = read_metadata(run / "step-3/.metadata")[1].objects["step"].file

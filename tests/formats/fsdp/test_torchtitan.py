@@ -107,6 +107,7 @@ def test_the_export_computes_what_torchtitan_does(tmp_path, out, family, renames
     torch.testing.assert_close(found, logits_of(state, tokens, family), atol=1e-4, rtol=1e-4)
     assert zero2hf.verify(tmp_path / "run" / "step-7", out).ok
     assert zero2hf.open_checkpoint(tmp_path / "run").keys() == saved.keys()
+    assert zero2hf.inspect(tmp_path / "run" / "step-7").trainer == "torchtitan"
 
 
 def test_an_expert_bias_that_training_moved_is_refused(tmp_path, out):

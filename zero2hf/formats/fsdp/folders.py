@@ -123,7 +123,7 @@ def trainer_of(tag: Path) -> Trainer:
         return replace(_LIGHTNING, finished=LIGHTNING_META)
     if tag.name in ("model", "weights") and re.search(r"(step|epoch|iter|checkpoint|ckpt)\D?\d", tag.parent.name):
         return replace(_TORCH, levels_up=1, finished=last and f"{tag.name}/{last}")
-    return replace(_TORCH, name="torchtitan" if re.fullmatch(r"step-\d+", tag.name) else "torch", finished=last)
+    return replace(_TORCH, finished=last)
 
 
 def _is_named_by_accelerate(step: Path) -> bool:

@@ -113,4 +113,5 @@ class FsdpSource(Source["FsdpCheckpoint"]):
         sizes = contents.sizes + Counter(
             optimizer=sum(source_file(path).size for path in self.reader.optimizer_files.paths)
         )
+        report = report if self.checkpoint.has_model_names else replace(report, trainer="torchtitan")
         return super().describe(replace(report, format=contents.format.value, ranks=contents.ranks, sizes=dict(sizes)))
